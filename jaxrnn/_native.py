@@ -1,0 +1,30 @@
+"""Loads the extension module and registers its custom-call handlers with XLA."""
+
+import importlib
+from typing import Any
+
+import jax
+
+# The module lies beside the package, not in it, so that a source checkout in the working
+# directory, which shadows the installed package, still finds it.
+module: Any
+try:
+    module = importlib.import_module("_jaxrnn")
+except ImportError as error:
+    module, _import_error = None, error
+else:
+    for _platform, _targets in module.registrations().items():
+        for _name, _handler in _targets.items():
+            jax.ffi.register_ffi_target(_name, _handler, platform=_platform)
+
+
+def fault() -> str | None:
+    """Why no native code can run, if so."""
+    if module is None:
+        return f"the extension module did not load ({_import_error}); run `pip install .`"
+    return None
+
+
+def cpu_fault() -> str | None:
+    """Why the CPU kernels cannot run, if so."""
+    return fault() or module.cpu_fault() or None

@@ -1,0 +1,315 @@
+"""`LSTM`, `GRU` and `SimpleRNN`."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxrnn import _choice
+from jaxrnn._arguments import check_call, check_flag, check_key, check_network, state_widths
+from jaxrnn._arrays import as_float_type, as_size, promoted_type
+from jaxrnn._execute import execute
+from jaxrnn._formula import GATES, Activation, Formula, Kind, resolve_activation
+from jaxrnn._problem import State
+from jaxrnn._weights import Layers, Sizes, Weights, present
+
+
+def _option(default: Any) -> Any:
+    return dataclasses.field(default=default, kw_only=True, metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Network:
+    """An immutable pytree whose leaves are exactly the weights.
+
+    Attributes:
+        layers: `layers[layer][direction]` is a `Weights`. Two directions make a layer
+            bidirectional. Shapes are checked at the call, since JAX rebuilds pytrees with stacked
+            or dummy leaves.
+        reverse: Every layer of a one-direction network reads backwards. Outputs stay aligned
+            with the input.
+        activation: A name in `jax.nn`, or a function.
+        gate_clip: Bounds the whole pre-activation of every gate and of the candidate.
+    """
+
+    _kind: ClassVar[Kind]
+
+    layers: Layers
+    reverse: bool = _option(False)
+    activation: str | Activation = _option("tanh")
+    gate_clip: float | None = _option(None)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layers, list | tuple):
+            layers = tuple(tuple(x) if isinstance(x, list) else x for x in self.layers)
+            object.__setattr__(self, "layers", layers)
+        formula_of(self)
+
+    @classmethod
+    def init(
+        cls,
+        key: jax.Array,
+        input_size: int,
+        hidden_size: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+        **options: Any,
+    ) -> Self:
+        """A network with every weight drawn uniformly from ±1/√H. `options` go to the class."""
+        sizes = _check_sizes(input_size, hidden_size, num_layers, bidirectional)
+        return cls._draw(key, sizes, bias, dtype, {}, options)
+
+    @classmethod
+    def _draw(
+        cls,
+        key: jax.Array,
+        sizes: Sizes,
+        bias: bool,
+        dtype: DTypeLike,
+        extra_shapes: dict[str, tuple[int, ...]],
+        options: dict[str, Any],
+    ) -> Self:
+        check_key(key)
+        dtype = as_float_type("dtype", dtype)
+        columns, bound = GATES[cls._kind] * sizes.hidden, 1 / math.sqrt(sizes.hidden)
+        biases = {"b_ih": (columns,), "b_hh": (columns,)} if check_flag("bias", bias) else {}
+
+        def draw(layer: int, direction: int) -> Weights:
+            inputs = sizes.directions * sizes.output if layer else sizes.input
+            shapes = {"w_ih": (inputs, columns), "w_hh": (sizes.output, columns)}
+            own_key = jax.random.fold_in(key, 2 * layer + direction)
+            leaves = {
+                name: jax.random.uniform(jax.random.fold_in(own_key, n), shape, dtype, -bound, bound)
+                for n, (name, shape) in enumerate({**shapes, **biases, **extra_shapes}.items())
+            }
+            return Weights(**leaves)
+
+        layers = tuple(
+            tuple(draw(layer, direction) for direction in range(sizes.directions))
+            for layer in range(sizes.layers)
+        )
+        network = cls(layers, **options)
+        check_network(formula_of(network), layers)
+        return network
+
+    def __call__(
+        self,
+        x: Any,
+        state: Any = None,
+        *,
+        lengths: Any = None,
+        mask: Any = None,
+        resets: Any = None,
+        time_major: bool = False,
+        dropout: float = 0.0,
+        key: jax.Array | None = None,
+        precision: jax.lax.PrecisionLike = None,
+        implementation: str | None = None,
+    ) -> tuple[jax.Array, Any]:
+        """Runs the network over whole sequences.
+
+        A skipped step outputs zeros, passes the state through and gets a zero gradient.
+
+        Args:
+            x: `[B, T, I]`; `[T, B, I]` with `time_major`; or `[T, I]` for one sequence, which
+                drops the B axis from every other argument and result too.
+            state: `h`, or `(h, c)` for an LSTM, each `[layers*directions, B, width]`. Zeros by
+                default.
+            lengths: Integers `[B]`; later steps are skipped. Concrete values outside 0..T raise,
+                and traced ones are clamped.
+            mask: Booleans shaped like `x` less its last axis; False skips the step.
+            resets: Booleans shaped like `mask`; True starts a new episode at that step. In both
+                directions each episode gets the outputs that it would get alone.
+            time_major: Whether time is the first axis of `x`, `y`, `mask` and `resets`.
+            dropout: The rate of dropout between layers, in [0, 1).
+            key: The key for dropout. It gives the same mask on every implementation.
+            precision: As in `jnp.dot`, for derivatives too.
+            implementation: None for the fastest that can serve; or `"reference"`, `"cpu"`,
+                `"cuda"`, `"cudnn"` or `"miopen"`.
+
+        Returns:
+            `y`, laid out like `x` with the directions joined on the last axis, in the promoted
+            type of `x` and the weights; and the final state, in the type of the state passed.
+
+        Raises:
+            UnsupportedError: The named implementation cannot serve the call.
+        """
+        call = check_call(
+            formula_of(self),
+            self.layers,
+            x,
+            state,
+            lengths=lengths,
+            mask=mask,
+            resets=resets,
+            time_major=time_major,
+            dropout=dropout,
+            key=key,
+            precision=precision,
+        )
+        y, final = execute(call, _choice.solver(call, implementation))
+        return y, _as_public(final)
+
+    def explain(
+        self, x: Any, state: Any = None, *, implementation: str | None = None, **arguments: Any
+    ) -> _choice.Explanation:
+        """Says which implementation the call with these arguments would use, and runs nothing.
+
+        The result has `.implementation`, and prints why the others were passed over.
+        """
+        call = check_call(formula_of(self), self.layers, x, state, **arguments)
+        return _choice.explain(call, implementation)
+
+    def initial_state(self, batch_size: int | None = None, dtype: DTypeLike | None = None) -> Any:
+        """The zero state: for one sequence and in the weights' type, unless told otherwise."""
+        formula = formula_of(self)
+        layers, sizes = check_network(formula, self.layers)
+        if dtype is None:
+            dtype = promoted_type(leaf.dtype for leaf in jax.tree.leaves(layers))
+        shape = [sizes.layers * sizes.directions]
+        if batch_size is not None:
+            symbolic = jax.export.is_symbolic_dim(batch_size)
+            shape.append(batch_size if symbolic else as_size("batch_size", batch_size, minimum=0))
+        dtype, widths = as_float_type("dtype", dtype), state_widths(formula, sizes)
+        return _as_public(tuple(jnp.zeros((*shape, width), dtype) for width in widths))
+
+    def __repr__(self) -> str:
+        try:
+            layers, sizes = check_network(formula_of(self), self.layers)
+        except (TypeError, ValueError):  # stacked or dummy leaves
+            shown: dict[str, Any] = {"layers": self.layers}
+        else:
+            first = present(layers[0][0])
+            shown = {"input_size": sizes.input, "hidden_size": sizes.hidden}
+            shown |= {"num_layers": sizes.layers} if sizes.layers > 1 else {}
+            shown |= {"bidirectional": True} if sizes.directions == 2 else {}
+            shown |= {} if {"b_ih", "b_hh"} & first.keys() else {"bias": False}
+            shown |= {"proj_size": sizes.output} if "w_proj" in first else {}
+            shown |= {"peepholes": True} if "peepholes" in first else {}
+            shown["dtype"] = str(first["w_ih"].dtype)
+        for field in dataclasses.fields(self)[1:]:
+            if (value := getattr(self, field.name)) != field.default:
+                shown[field.name] = getattr(value, "__name__", value)
+        return f"{type(self).__name__}({', '.join(f'{k}={v}' for k, v in shown.items())})"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LSTM(Network):
+    """A stack of long short-term memory layers.
+
+        i, f, g, o = split(x @ w_ih + b_ih + h @ w_hh + b_hh)
+        c = σ(f) * c + σ(i) * tanh(g)
+        h = σ(o) * tanh(c)            # then `@ w_proj`, if there is one
+
+    `gate_activation` replaces σ, and `activation` both uses of tanh.
+
+    Example:
+        >>> lstm = LSTM.init(jax.random.key(0), input_size=12, hidden_size=64)
+        >>> y, (h, c) = lstm(jnp.ones((8, 20, 12)))
+    """
+
+    _kind = "lstm"
+    gate_activation: str | Activation = _option("sigmoid")
+
+    @classmethod
+    def init(
+        cls,
+        key: jax.Array,
+        input_size: int,
+        hidden_size: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        bias: bool = True,
+        dtype: DTypeLike = jnp.float32,
+        proj_size: int | None = None,
+        peepholes: bool = False,
+        **options: Any,
+    ) -> Self:
+        """A network with every weight drawn uniformly from ±1/√H. `options` go to the class."""
+        sizes = _check_sizes(input_size, hidden_size, num_layers, bidirectional)
+        shapes: dict[str, tuple[int, ...]] = {}
+        if proj_size is not None:
+            sizes = sizes._replace(output=as_size("proj_size", proj_size))
+            shapes["w_proj"] = (sizes.hidden, sizes.output)
+        if check_flag("peepholes", peepholes):
+            shapes["peepholes"] = (3, sizes.hidden)
+        return cls._draw(key, sizes, bias, dtype, shapes, options)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class GRU(Network):
+    """A stack of gated recurrent unit layers.
+
+        x_r, x_z, x_n = split(x @ w_ih + b_ih)
+        h_r, h_z, h_n = split(h @ w_hh + b_hh)
+        r, z = σ(x_r + h_r), σ(x_z + h_z)
+        h = (1 - z) * tanh(x_n + r * h_n) + z * h
+
+    `gate_activation` replaces σ, and `activation` tanh. With `reset_after=False` the candidate is
+    `tanh(x_n + (r * h) @ w_hn + b_hn)`, as in Haiku and ONNX's default.
+
+    Example:
+        >>> gru = GRU.init(jax.random.key(0), input_size=12, hidden_size=64)
+        >>> y, h = gru(jnp.ones((8, 20, 12)))
+    """
+
+    _kind = "gru"
+    gate_activation: str | Activation = _option("sigmoid")
+    reset_after: bool = _option(True)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SimpleRNN(Network):
+    """A stack of Elman layers: `h = activation(x @ w_ih + b_ih + h @ w_hh + b_hh)`.
+
+    Example:
+        >>> rnn = SimpleRNN.init(jax.random.key(0), 12, 64, activation="relu")
+        >>> y, h = rnn(jnp.ones((8, 20, 12)))
+    """
+
+    _kind = "simple"
+
+
+def formula_of(network: Network) -> Formula:
+    """The network's options, checked."""
+    clip = network.gate_clip
+    if clip is not None:
+        if isinstance(clip, bool) or not isinstance(clip, numbers.Real):
+            raise TypeError(f"gate_clip must be None or a Python number, got {clip!r}")
+        if not clip > 0:
+            raise ValueError(f"gate_clip must be above 0, got {clip}")
+    gate_activation = getattr(network, "gate_activation", "sigmoid")
+    return Formula(
+        kind=network._kind,
+        reverse=check_flag("reverse", network.reverse),
+        activation=resolve_activation("activation", network.activation),
+        gate_clip=None if clip is None else float(clip),
+        gate_activation=resolve_activation("gate_activation", gate_activation),
+        reset_after=check_flag("reset_after", getattr(network, "reset_after", True)),
+    )
+
+
+def _check_sizes(input_size: int, hidden_size: int, num_layers: int, bidirectional: bool) -> Sizes:
+    hidden = as_size("hidden_size", hidden_size)
+    return Sizes(
+        layers=as_size("num_layers", num_layers),
+        directions=2 if check_flag("bidirectional", bidirectional) else 1,
+        input=as_size("input_size", input_size),
+        hidden=hidden,
+        output=hidden,
+    )
+
+
+def _as_public(state: State) -> Any:
+    return state if len(state) == 2 else state[0]
