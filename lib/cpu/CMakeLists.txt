@@ -1,0 +1,21 @@
+target_sources(_jaxrnn PRIVATE handlers.cc instruction_sets.cc scratch.cc sweeps.cc team.cc)
+
+# Compiles the one kernel source for one vector width and register count.
+function(add_kernels name vector_bytes registers)
+  add_library(kernels_${name} OBJECT kernels.cc)
+  target_compile_definitions(kernels_${name} PRIVATE
+    JAXRNN_ISA=${name} JAXRNN_VECTOR_BYTES=${vector_bytes} JAXRNN_REGISTERS=${registers})
+  target_compile_options(kernels_${name} PRIVATE -ffp-contract=fast -Wno-psabi ${ARGN})
+  target_link_libraries(_jaxrnn PRIVATE kernels_${name})
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx512 64 32 -mavx512f -mavx512dq -mfma)
+  add_kernels(avx2 32 16 -mavx2 -mfma)
+  add_kernels(portable 16 16)
+  target_compile_definitions(_jaxrnn PRIVATE JAXRNN_X86_KERNELS)
+else()
+  add_kernels(portable 16 32)
+endif()
+# AVX-512's widths and tiles without its instructions, so that any machine can test that form.
+add_kernels(portable512 64 32 -O1)

@@ -1,0 +1,159 @@
+// Each cell's step and its two linearisations, as in jaxrnn/_algebra.py. Only for kernels.cc.
+#pragma once
+
+#include "cpu/activations.h"
+#include "cpu/kernels.h"
+#include "cpu/vector.h"
+
+namespace jaxrnn::cpu {
+namespace {
+
+// How many vectors go through an activation together.
+constexpr int kInterleave = 4;
+
+template <typename T>
+void ApplySigmoid(const T* from, T* to, int64_t count) {
+  Elementwise<T, kInterleave>(count, [=](auto at) { at.Set(to, Sigmoid(at[from])); });
+}
+
+template <typename T>
+void ApplyTanh(const T* from, T* to, int64_t count) {
+  Elementwise<T, kInterleave>(count, [=](auto at) { at.Set(to, Tanh(at[from])); });
+}
+
+template <typename T>
+void Add(const T* term, T* sum, int64_t count) {
+  Elementwise<T>(count, [=](auto at) { at.Set(sum, at[sum] + at[term]); });
+}
+
+template <typename T>
+struct Lstm {
+  static void Forward(const Row<T>& row, int64_t n) {
+    T *const gates = row.gates_out ? row.gates_out : row.z, *const h = row.h, *const c = row.c;
+    ApplySigmoid(row.z, gates, 2 * n);
+    ApplyTanh(row.z + 2 * n, gates + 2 * n, n);
+    ApplySigmoid(row.z + 3 * n, gates + 3 * n, n);
+    Elementwise<T, kInterleave>(n, [=](auto at) {
+      const auto cell = at[gates + n] * at[c] + at[gates] * at[gates + 2 * n];
+      at.Set(c, cell);
+      at.Set(h, Tanh(cell) * at[gates + 3 * n]);
+    });
+  }
+
+  static void Tangent(const Row<T>& row, int64_t n) {
+    ApplyTanh(row.c_now, row.h, n);  // the old h has already entered z
+    Elementwise<T>(n, [n, row](auto at) {
+      const auto i = at[row.gates], f = at[row.gates + n];
+      const auto g = at[row.gates + 2 * n], o = at[row.gates + 3 * n], squashed = at[row.h];
+      const auto dc = f * at[row.c] + g * SigmoidSlope(i) * at[row.z] +
+                      at[row.c_prev] * SigmoidSlope(f) * at[row.z + n] +
+                      i * TanhSlope(g) * at[row.z + 2 * n];
+      at.Set(row.c, dc);
+      at.Set(row.h, o * TanhSlope(squashed) * dc + squashed * SigmoidSlope(o) * at[row.z + 3 * n]);
+    });
+  }
+
+  static void Adjoint(const Row<T>& row, int64_t n) {
+    ApplyTanh(row.c_now, row.z, n);
+    Elementwise<T>(n, [n, row](auto at) {
+      const auto i = at[row.gates], f = at[row.gates + n];
+      const auto g = at[row.gates + 2 * n], o = at[row.gates + 3 * n], squashed = at[row.z];
+      const auto dh = at[row.h], dc = at[row.c] + o * TanhSlope(squashed) * dh;
+      at.Set(row.z, g * SigmoidSlope(i) * dc);
+      at.Set(row.z + n, at[row.c_prev] * SigmoidSlope(f) * dc);
+      at.Set(row.z + 2 * n, i * TanhSlope(g) * dc);
+      at.Set(row.z + 3 * n, squashed * SigmoidSlope(o) * dh);
+      at.Set(row.c, f * dc);
+      at.Set(row.h, T(0));
+    });
+  }
+};
+
+template <typename T>
+struct Gru {
+  static void Forward(const Row<T>& row, int64_t n) {
+    T *const z = row.z, *const q = row.q, *const h = row.h, *const saved = row.gates_out;
+    T* const gates = saved ? saved : z;
+    Elementwise<T, kInterleave>(2 * n, [=](auto at) { at.Set(gates, Sigmoid(at[z] + at[q])); });
+    Elementwise<T, kInterleave>(n, [=](auto at) {
+      const auto candidate = Tanh(at[z + 2 * n] + at[gates] * at[q + 2 * n]);
+      const auto u = at[gates + n];
+      at.Set(h, (T(1) - u) * candidate + u * at[h]);
+      if (saved) {
+        at.Set(saved + 2 * n, candidate);
+        at.Set(saved + 3 * n, at[q + 2 * n]);
+      }
+    });
+  }
+
+  static void Tangent(const Row<T>& row, int64_t n) {
+    Elementwise<T>(n, [n, row](auto at) {
+      const auto r = at[row.gates], u = at[row.gates + n];
+      const auto candidate = at[row.gates + 2 * n], q_n = at[row.gates + 3 * n];
+      const auto dr = SigmoidSlope(r) * (at[row.z] + at[row.q]);
+      const auto du = SigmoidSlope(u) * (at[row.z + n] + at[row.q + n]);
+      const auto dn = TanhSlope(candidate) * (at[row.z + 2 * n] + dr * q_n + r * at[row.q + 2 * n]);
+      at.Set(row.h, u * at[row.h] + (at[row.h_prev] - candidate) * du + (T(1) - u) * dn);
+    });
+  }
+
+  static void Adjoint(const Row<T>& row, int64_t n) {
+    Elementwise<T>(n, [n, row](auto at) {
+      const auto r = at[row.gates], u = at[row.gates + n];
+      const auto candidate = at[row.gates + 2 * n], q_n = at[row.gates + 3 * n], dh = at[row.h];
+      const auto dz_n = (T(1) - u) * TanhSlope(candidate) * dh;
+      const auto dz_u = (at[row.h_prev] - candidate) * SigmoidSlope(u) * dh;
+      const auto dz_r = q_n * SigmoidSlope(r) * dz_n;
+      at.Set(row.z, dz_r);
+      at.Set(row.z + n, dz_u);
+      at.Set(row.z + 2 * n, dz_n);
+      at.Set(row.q, dz_r);
+      at.Set(row.q + n, dz_u);
+      at.Set(row.q + 2 * n, r * dz_n);
+      at.Set(row.h, u * dh);
+    });
+  }
+};
+
+struct TanhUnit {
+  template <typename B>
+  static JAXRNN_INLINE B Value(const B& z) {
+    return Tanh(z);
+  }
+  template <typename B>
+  static JAXRNN_INLINE B TimesSlope(const B& d, const B& h) {
+    return TanhSlope(h) * d;
+  }
+};
+
+struct ReluUnit {
+  template <typename T, int N>
+  static JAXRNN_INLINE Bundle<T, N> Value(const Bundle<T, N>& z) {
+    return z.Map([](Vector<T> v) { return v < 0 ? Vector<T>{} : v; });  // keeps NaN
+  }
+  template <typename T>
+  static JAXRNN_INLINE Bundle<T, 1> TimesSlope(const Bundle<T, 1>& d, const Bundle<T, 1>& h) {
+    return d.Map([&](Vector<T> v) { return h.parts[0] > 0 ? v : Vector<T>{}; });
+  }
+};
+
+template <typename T, typename Unit>
+struct Simple {
+  static void Forward(const Row<T>& row, int64_t n) {
+    Elementwise<T, kInterleave>(n, [row](auto at) { at.Set(row.h, Unit::Value(at[row.z])); });
+  }
+
+  static void Tangent(const Row<T>& row, int64_t n) {
+    Elementwise<T>(n, [row](auto at) { at.Set(row.h, Unit::TimesSlope(at[row.z], at[row.h_now])); });
+  }
+
+  static void Adjoint(const Row<T>& row, int64_t n) {
+    Elementwise<T>(n, [row](auto at) {
+      at.Set(row.z, Unit::TimesSlope(at[row.h], at[row.h_now]));
+      at.Set(row.h, T(0));
+    });
+  }
+};
+
+}  // namespace
+}  // namespace jaxrnn::cpu

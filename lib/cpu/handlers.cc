@@ -1,0 +1,249 @@
+// The sweeps as XLA custom calls: the binding, and the check of every buffer.
+//
+// Most buffers are optional, so the attributes `operands` and `results` name those present, in
+// order and separated by spaces. The names are those of jaxrnn/_sweeps/ports.py, with a "d" before
+// a tangent or a cotangent.
+#include "cpu/handlers.h"
+
+#include <algorithm>
+#include <new>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cpu/instruction_sets.h"
+#include "cpu/sweeps.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxrnn::cpu {
+namespace {
+
+namespace ffi = xla::ffi;
+using Shape = std::vector<int64_t>;
+using NameSet = uint32_t;
+
+// In the order of `Name`.
+constexpr std::string_view kNames[kNameCount] = {
+    "w_ih", "w_hh", "b_z", "b_q", "x", "z", "q", "gates", "h", "c", "h0", "c0", "h_last", "c_last"};
+
+template <typename... Names>
+constexpr NameSet Set(Names... names) {
+  return ((NameSet{1} << names) | ...);
+}
+
+// Which buffers a target takes.
+struct Signature {
+  NameSet required;  // of the values
+  NameSet values;
+  NameSet ports;
+  NameSet results;
+};
+
+constexpr Signature SignatureOf(Cell cell, Kind kind) {
+  const NameSet lstm_only = Set(kC, kC0, kCLast), gru_only = Set(kQ, kBq);
+  const NameSet has = ~(cell == Cell::kLstm  ? gru_only
+                        : cell == Cell::kGru ? lstm_only
+                                             : lstm_only | gru_only | Set(kGates));
+  const NameSet operands = has & Set(kWih, kWhh, kX, kH0, kC0), biases = has & Set(kBz, kBq);
+  const NameSet saved = has & Set(kGates, kH, kC), finals = has & Set(kHLast, kCLast);
+  const NameSet per_step = has & Set(kZ, kQ, kH, kC), values = operands | saved;
+  if (kind == Kind::kForward) return {operands, operands | biases, 0, saved | finals};
+  if (kind == Kind::kTangent) {
+    return {values, values, per_step | (operands & ~Set(kWih, kWhh)), per_step | finals};
+  }
+  return {values, values, per_step | finals, per_step | operands | biases};
+}
+
+using NamedBuffers = std::array<std::optional<ffi::AnyBuffer>, kNameCount>;
+
+struct Buffers {
+  NamedBuffers values;
+  NamedBuffers ports;
+  NamedBuffers results;
+  std::optional<ffi::AnyBuffer> flags;
+};
+
+ffi::Error Invalid(std::string_view name, const std::string& problem) {
+  return ffi::Error::InvalidArgument("jaxrnn: " + std::string(name) + " " + problem);
+}
+
+std::vector<std::string_view> Words(std::string_view text) {
+  std::vector<std::string_view> words;
+  while (!text.empty()) {
+    words.push_back(text.substr(0, text.find(' ')));
+    text.remove_prefix(std::min(text.size(), words.back().size() + 1));
+  }
+  return words;
+}
+
+// The slot for `word`, if it is `prefix` and one of the allowed names.
+std::optional<ffi::AnyBuffer>* Slot(NamedBuffers& buffers, NameSet allowed, std::string_view prefix,
+                                    std::string_view word) {
+  if (word.substr(0, prefix.size()) != prefix) return nullptr;
+  for (int i = 0; i < kNameCount; ++i) {
+    if ((allowed & Set(i)) && word.substr(prefix.size()) == kNames[i]) return &buffers[i];
+  }
+  return nullptr;
+}
+
+ffi::Error NameBuffers(Cell cell, Kind kind, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                       std::string_view operands, std::string_view results, Buffers& buffers) {
+  const Signature signature = SignatureOf(cell, kind);
+  const std::vector<std::string_view> inputs = Words(operands), outputs = Words(results);
+  if (inputs.size() != args.size()) return Invalid("operands", "must name every operand");
+  if (outputs.size() != rets.size()) return Invalid("results", "must name every result");
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    auto* slot = inputs[i] == "flags" ? &buffers.flags
+                                      : Slot(buffers.values, signature.values, "", inputs[i]);
+    if (!slot) slot = Slot(buffers.ports, signature.ports, "d", inputs[i]);
+    if (!slot || *slot) return Invalid(inputs[i], "is repeated, or no operand of this target");
+    auto buffer = args.get<ffi::AnyBuffer>(i);
+    if (buffer.has_error()) return buffer.error();
+    *slot = *buffer;
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    auto* slot =
+        Slot(buffers.results, signature.results, kind == Kind::kForward ? "" : "d", outputs[i]);
+    if (!slot || *slot) return Invalid(outputs[i], "is repeated, or no result of this target");
+    auto buffer = rets.get<ffi::AnyBuffer>(i);
+    if (buffer.has_error()) return buffer.error();
+    *slot = **buffer;
+  }
+  for (int i = 0; i < kNameCount; ++i) {
+    if ((signature.required & Set(i)) && !buffers.values[i]) {
+      return Invalid(kNames[i], "is missing");
+    }
+  }
+  return ffi::Error::Success();
+}
+
+Shape ShapeOf(const ffi::AnyBuffer& buffer) {
+  return {buffer.dimensions().begin(), buffer.dimensions().end()};
+}
+
+std::string Describe(const Shape& shape) {
+  std::string text;
+  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+ffi::Error Check(std::string_view name, const ffi::AnyBuffer& buffer, ffi::DataType type,
+                 const Shape& shape) {
+  if (buffer.element_type() != type) {
+    return Invalid(name, type == ffi::S8 ? "must be int8" : "must have the type of w_hh");
+  }
+  if (ShapeOf(buffer) == shape) return ffi::Error::Success();
+  return Invalid(name, "must have shape " + Describe(shape) + ", got " + Describe(ShapeOf(buffer)));
+}
+
+// Reads the sizes off w_hh [*G, H, N] and x [*G, T, *B, I], and holds every buffer to them.
+ffi::Error CheckShapes(Cell cell, Kind kind, const Buffers& buffers, Sizes& n) {
+  const ffi::DataType type = buffers.values[kWhh]->element_type();
+  const Shape w_hh = ShapeOf(*buffers.values[kWhh]), x = ShapeOf(*buffers.values[kX]);
+  if (type != ffi::F32 && type != ffi::F64) return Invalid("w_hh", "must be float32 or float64");
+  if (w_hh.size() < 2) return Invalid("w_hh", "must have at least two axes");
+  if (x.size() < w_hh.size()) return Invalid("x", "must have at least as many axes as w_hh");
+  const Shape groups(w_hh.begin(), w_hh.end() - 2);
+  const Shape batch(x.begin() + groups.size() + 1, x.end() - 1);
+  const int64_t hidden = w_hh[groups.size()];
+  n = {1, x[groups.size()], 1, x.back(), hidden, GateCount(cell) * hidden};
+  for (int64_t size : groups) n.groups *= size;
+  for (int64_t size : batch) n.batch *= size;
+  if (n.hidden == 0) return Invalid("w_hh", "must have at least one row");
+  if (n.steps == 0 || n.inputs == 0) return Invalid("x", "must have a step and a feature");
+
+  const auto shape_of = [&](Name name) {
+    Shape shape = groups;
+    if (name <= kWhh) shape.push_back(n.Rows(name));
+    if (name >= kX && name < kH0) shape.push_back(n.steps);
+    if (name >= kX) shape.insert(shape.end(), batch.begin(), batch.end());
+    shape.push_back(n.Width(name));
+    return shape;
+  };
+  for (const NamedBuffers* named : {&buffers.values, &buffers.ports, &buffers.results}) {
+    const std::string prefix = named == &buffers.values || kind == Kind::kForward ? "" : "d";
+    for (int i = 0; i < kNameCount; ++i) {
+      if (!(*named)[i]) continue;
+      ffi::Error error = Check(prefix + kNames[i].data(), *(*named)[i], type, shape_of(Name(i)));
+      if (error.failure()) return error;
+    }
+  }
+  if (!buffers.flags) return ffi::Error::Success();
+  return Check("flags", *buffers.flags, ffi::S8, Shape(x.begin(), x.end() - 1));
+}
+
+template <typename T>
+void RunTyped(Cell cell, Kind kind, bool reverse, const Sizes& n, const Buffers& buffers,
+              const Kernels<T>& kernels, ffi::ThreadPool& pool) {
+  const auto data = [](const std::optional<ffi::AnyBuffer>& buffer) {
+    return buffer ? buffer->typed_data<T>() : nullptr;
+  };
+  Sweep<T> sweep{kind, cell, reverse, n, nullptr, {}, {}, {}};
+  if (buffers.flags) sweep.flags = buffers.flags->typed_data<int8_t>();
+  for (int i = 0; i < kNameCount; ++i) {
+    sweep.values[i] = data(buffers.values[i]);
+    sweep.ports[i] = kind == Kind::kForward ? sweep.values[i] : data(buffers.ports[i]);
+    sweep.results[i] = data(buffers.results[i]);
+    if (n.batch == 0 && sweep.results[i]) {  // a weight gradient is then an empty sum
+      std::fill_n(sweep.results[i], buffers.results[i]->element_count(), T(0));
+    }
+  }
+  if (n.batch == 0) return;
+  Run(sweep, kernels, std::min(pool.num_threads(), UsableProcessors()),
+      [&](std::function<void()> helper) { pool.Schedule(std::move(helper)); });
+}
+
+template <Cell cell, Kind kind>
+ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                  std::string_view operands, std::string_view results, bool reverse) try {
+  const InstructionSet& chosen = ChosenInstructionSet();
+  if (!chosen.kernels) return ffi::Error(ffi::ErrorCode::kFailedPrecondition, chosen.fault);
+  Buffers buffers;
+  Sizes sizes;
+  ffi::Error error = NameBuffers(cell, kind, args, rets, operands, results, buffers);
+  if (error.success()) error = CheckShapes(cell, kind, buffers, sizes);
+  if (error.failure()) return error;
+  if (buffers.values[kWhh]->element_type() == ffi::F32) {
+    RunTyped(cell, kind, reverse, sizes, buffers, chosen.kernels->f32, pool);
+  } else {
+    RunTyped(cell, kind, reverse, sizes, buffers, chosen.kernels->f64, pool);
+  }
+  return ffi::Error::Success();
+} catch (const std::bad_alloc&) {
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jaxrnn: no memory for a kernel's scratch");
+}
+
+template <Cell cell, Kind kind>
+XLA_FFI_Error* Entry(XLA_FFI_CallFrame* frame) {
+  static auto* const handler = ffi::Ffi::Bind()
+                                   .Ctx<ffi::ThreadPool>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attr<std::string_view>("operands")
+                                   .Attr<std::string_view>("results")
+                                   .Attr<bool>("reverse")
+                                   .To(&Handle<cell, kind>)
+                                   .release();
+  return handler->Call(frame);
+}
+
+template <Cell cell>
+void AddCell(const std::string& name, Registrations& all) {
+  all.push_back({"jaxrnn_" + name + "_forward_v1", Entry<cell, Kind::kForward>});
+  all.push_back({"jaxrnn_" + name + "_tangent_v1", Entry<cell, Kind::kTangent>});
+  all.push_back({"jaxrnn_" + name + "_adjoint_v1", Entry<cell, Kind::kAdjoint>});
+}
+
+}  // namespace
+
+Registrations Handlers() {
+  Registrations all;
+  AddCell<Cell::kLstm>("lstm", all);
+  AddCell<Cell::kGru>("gru", all);
+  AddCell<Cell::kTanh>("tanh", all);
+  AddCell<Cell::kRelu>("relu", all);
+  return all;
+}
+
+}  // namespace jaxrnn::cpu

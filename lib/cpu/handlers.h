@@ -1,0 +1,10 @@
+#pragma once
+
+#include "registration.h"
+
+namespace jaxrnn::cpu {
+
+// jaxrnn_{lstm,gru,tanh,relu}_{forward,tangent,adjoint}_v1
+Registrations Handlers();
+
+}  // namespace jaxrnn::cpu

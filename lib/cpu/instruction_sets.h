@@ -1,0 +1,23 @@
+// The choice, at run time, among the compiled kernels.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cpu/kernels.h"
+
+namespace jaxrnn::cpu {
+
+struct InstructionSet {
+  std::string name;
+  const KernelTable* kernels;  // null on a fault
+  std::string fault;
+};
+
+// The names of those that this processor can run, fastest first.
+std::vector<std::string> AvailableInstructionSets();
+
+// The one that JAXRNN_CPU_ISA names, or else the fastest. The variable is read once.
+const InstructionSet& ChosenInstructionSet();
+
+}  // namespace jaxrnn::cpu

@@ -1,0 +1,88 @@
+// The arithmetic that is compiled once for each instruction set, behind a table of functions.
+//
+// kernels.cc and its headers must use no inline function from outside their own anonymous
+// namespace: the linker would keep one copy of it, perhaps the AVX-512 one, for all callers.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxrnn::cpu {
+
+enum class Cell { kLstm, kGru, kTanh, kRelu };
+inline constexpr int kCellCount = 4;
+
+// Element (i, j) lies at data[i * row_stride + j * column_stride]. One of the strides is 1.
+template <typename T>
+struct Matrix {
+  const T* data;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+// A matrix cut into strips one vector wide, each contiguous from its first row to its last, so
+// that a product streams it. The last strip is padded with zeros.
+template <typename T>
+struct Packed {
+  const T* data;
+  int64_t strip_stride;
+};
+
+// out[rows, columns] = initial + left[rows, depth] @ right[depth, columns]
+//
+// The order of each sum depends on `depth` alone, so no split among threads changes a bit.
+template <typename T>
+struct Product {
+  T* out;
+  int64_t out_stride;
+  const T* initial;        // null for zeros; may be `out`
+  int64_t initial_stride;  // 0 for a bias
+  Matrix<T> left;
+  Matrix<T> right;
+  Packed<T> packed;  // `right` packed ahead of time, or null
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+};
+
+// One batch row at one step. jaxrnn/_algebra.py explains the names.
+template <typename T>
+struct Row {
+  // Forward: the values themselves. Tangent and adjoint: their tangents or cotangents.
+  T* z;
+  T* q;
+  T* h;  // the carried state, updated in place
+  T* c;
+
+  T* gates_out;  // forward only; null when nothing is saved
+
+  // The forward values that fix the linear map.
+  const T* gates;
+  const T* h_now;
+  const T* c_now;
+  const T* h_prev;
+  const T* c_prev;
+};
+
+template <typename T>
+struct CellKernels {
+  using Function = void (*)(const Row<T>& row, int64_t hidden);
+  Function forward;  // overwrites z and q
+  Function tangent;
+  Function adjoint;  // leaves in h what reaches h_prev without passing through w_hh
+};
+
+template <typename T>
+struct Kernels {
+  int64_t lanes;
+  void (*multiply)(const Product<T>& product);
+  void (*pack)(Matrix<T> source, int64_t rows, int64_t columns, T* strips, int64_t strip_stride);
+  void (*add)(const T* term, T* sum, int64_t count);
+  CellKernels<T> cells[kCellCount];
+};
+
+struct KernelTable {
+  Kernels<float> f32;
+  Kernels<double> f64;
+};
+
+}  // namespace jaxrnn::cpu

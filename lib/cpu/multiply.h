@@ -1,0 +1,189 @@
+// Matrix products in register tiles, and the packing that feeds them. Only for kernels.cc.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/vector.h"
+
+namespace jaxrnn::cpu {
+namespace {
+
+// A panel is a few adjacent strips of `right`. This many of its rows stay in L1 while every
+// tile of rows of `left` passes over them.
+constexpr int64_t kDepthBlock = 128;
+constexpr int kWidestPanel = 8;
+
+// The most rows whose sums fit in registers beside the operands.
+constexpr int MostRows(int strips) {
+  return Min(8, JAXRNN_REGISTERS * 3 / 4 / strips);
+}
+
+template <typename T>
+void Pack(Matrix<T> source, int64_t rows, int64_t columns, T* strips, int64_t strip_stride) {
+  constexpr int64_t lanes = kLanes<T>;
+  if (source.column_stride == 1) {
+    for (int64_t i = 0; i < rows; ++i) {
+      const T* from = source.data + i * source.row_stride;
+      T* to = strips + i * lanes;
+      int64_t j = 0;
+      for (; j + lanes <= columns; j += lanes, to += strip_stride) Store(to, Load(from + j));
+      if (j < columns) Store(to, LoadFirst(from + j, columns - j));
+    }
+    return;
+  }
+  for (int64_t j = 0; j < columns; j += lanes, strips += strip_stride) {
+    const T* from = source.data + j * source.column_stride;
+    for (int64_t i = 0; i < rows; ++i) {
+      Vector<T> gathered{};
+      JAXRNN_UNROLL for (int lane = 0; lane < lanes; ++lane) {
+        if (j + lane < columns) gathered[lane] = from[lane * source.column_stride + i];
+      }
+      Store(strips + i * lanes, gathered);
+    }
+  }
+}
+
+// Writes a tile whose last strip is cut short.
+template <typename T>
+__attribute__((noinline)) void StoreRagged(const Product<T>& p, const Vector<T>* sums,
+                                           int64_t first_row, int rows) {
+  for (int64_t i = first_row; i < first_row + rows; ++i) {
+    Elementwise<T>(p.columns, [&](auto at) {
+      Bundle<T, 1> sum;
+      sum.parts[0] = *sums++;
+      at.Set(p.out + i * p.out_stride, p.initial ? sum + at[p.initial + i * p.initial_stride] : sum);
+    });
+  }
+}
+
+// kRows rows of a product that is one packed panel wide.
+template <typename T, int kRows, int kStrips, bool kLeftTransposed>
+__attribute__((noinline)) void Tile(const Product<T>& p, int64_t first_row) {
+  constexpr int lanes = kLanes<T>;
+  const int64_t row_stride = kLeftTransposed ? 1 : p.left.row_stride;
+  const int64_t depth_stride = kLeftTransposed ? p.left.column_stride : 1;
+  const int64_t strip_stride = p.packed.strip_stride, depth = p.depth;
+  const T* left = p.left.data + first_row * row_stride;
+  const T* right = p.packed.data;
+  const T* initial = p.initial ? p.initial + first_row * p.initial_stride : nullptr;
+
+  // `initial` often comes from another core, so it is fetched now and added last.
+  if (initial) {
+    JAXRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+      __builtin_prefetch(initial + i * p.initial_stride);
+      __builtin_prefetch(initial + i * p.initial_stride + kStrips * lanes - 1);
+    }
+  }
+
+  Vector<T> sums[kRows][kStrips];
+  JAXRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+    JAXRNN_UNROLL for (int j = 0; j < kStrips; ++j) sums[i][j] = Vector<T>{};
+  }
+  for (int64_t k = 0; k < depth; ++k, left += depth_stride, right += lanes) {
+    // Whichever operand is narrower waits in registers while the other passes through one.
+    if constexpr (kRows >= kStrips) {
+      Vector<T> held[kStrips];
+      JAXRNN_UNROLL for (int j = 0; j < kStrips; ++j) held[j] = Load(right + j * strip_stride);
+      JAXRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+        const Vector<T> passing = Splat(left[i * row_stride]);
+        JAXRNN_UNROLL for (int j = 0; j < kStrips; ++j) sums[i][j] += passing * held[j];
+      }
+    } else {
+      Vector<T> held[kRows];
+      JAXRNN_UNROLL for (int i = 0; i < kRows; ++i) held[i] = Splat(left[i * row_stride]);
+      JAXRNN_UNROLL for (int j = 0; j < kStrips; ++j) {
+        const Vector<T> passing = Load(right + j * strip_stride);
+        JAXRNN_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] += held[i] * passing;
+      }
+    }
+  }
+
+  if (p.columns < kStrips * lanes) {
+    Vector<T> spilled[kRows * kStrips];
+    JAXRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+      JAXRNN_UNROLL for (int j = 0; j < kStrips; ++j) spilled[i * kStrips + j] = sums[i][j];
+    }
+    return StoreRagged(p, spilled, first_row, kRows);
+  }
+  const int64_t out_stride = p.out_stride, initial_stride = p.initial_stride;
+  T* const out = p.out + first_row * out_stride;
+  JAXRNN_UNROLL for (int i = 0; i < kRows; ++i) {
+    JAXRNN_UNROLL for (int j = 0; j < kStrips; ++j) {
+      if (initial) sums[i][j] += Load(initial + i * initial_stride + j * lanes);
+      Store(out + i * out_stride + j * lanes, sums[i][j]);
+    }
+  }
+}
+
+template <typename T, int kStrips, bool kLeftTransposed, int kRows = MostRows(kStrips)>
+JAXRNN_INLINE void TileOfHeight(const Product<T>& p, int64_t first_row, int64_t rows) {
+  if (rows == kRows) {
+    Tile<T, kRows, kStrips, kLeftTransposed>(p, first_row);
+  } else if constexpr (kRows > 1) {
+    TileOfHeight<T, kStrips, kLeftTransposed, kRows - 1>(p, first_row, rows);
+  }
+}
+
+template <typename T, int kStrips, bool kLeftTransposed>
+void PanelOfWidth(const Product<T>& p) {
+  constexpr int64_t most = MostRows(kStrips);
+  for (int64_t row = 0, rows; row < p.rows; row += rows) {
+    // The last two tiles share their rows evenly: a thin tile has too few sums to hide latency.
+    const int64_t left = p.rows - row;
+    rows = left <= most ? left : Min(most, (left + 1) / 2);
+    TileOfHeight<T, kStrips, kLeftTransposed>(p, row, rows);
+  }
+}
+
+template <typename T, bool kLeftTransposed>
+void Panel(const Product<T>& p, int64_t strips) {
+  switch (strips) {
+    case 1:
+      return PanelOfWidth<T, 1, kLeftTransposed>(p);
+    case 2:
+      return PanelOfWidth<T, 2, kLeftTransposed>(p);
+    case 3:
+      return PanelOfWidth<T, 3, kLeftTransposed>(p);
+    case 4:
+      return PanelOfWidth<T, 4, kLeftTransposed>(p);
+    default:
+      return PanelOfWidth<T, kWidestPanel, kLeftTransposed>(p);
+  }
+}
+
+constexpr int64_t PanelStrips(int64_t rows, int64_t strips_left) {
+  if (rows <= MostRows(kWidestPanel) && strips_left >= kWidestPanel) return kWidestPanel;
+  return Min(strips_left, rows <= MostRows(4) || strips_left == 4 ? 4 : 3);
+}
+
+template <typename T>
+void Multiply(const Product<T>& whole) {
+  constexpr int64_t lanes = kLanes<T>;
+  constexpr int64_t own_stride = (kDepthBlock + 1) * lanes;
+  alignas(64) T own_strips[kWidestPanel * own_stride];
+
+  Product<T> p = whole;
+  for (int64_t column = 0; column < whole.columns; column += p.columns) {
+    const int64_t strips = PanelStrips(whole.rows, (whole.columns - column + lanes - 1) / lanes);
+    p.columns = Min(strips * lanes, whole.columns - column);
+    p.out = whole.out + column;
+    p.initial = whole.initial ? whole.initial + column : nullptr;
+    p.initial_stride = whole.initial_stride;
+    for (int64_t k = 0; k < whole.depth; k += kDepthBlock) {
+      p.depth = Min(kDepthBlock, whole.depth - k);
+      p.left.data = whole.left.data + k * whole.left.column_stride;
+      if (whole.packed.data) {
+        p.packed.data = whole.packed.data + column / lanes * whole.packed.strip_stride + k * lanes;
+      } else {
+        p.right.data = whole.right.data + k * p.right.row_stride + column * p.right.column_stride;
+        Pack(p.right, p.depth, p.columns, own_strips, own_stride);
+        p.packed = {own_strips, own_stride};
+      }
+      p.left.column_stride == 1 ? Panel<T, false>(p, strips) : Panel<T, true>(p, strips);
+      p.initial = p.out;
+      p.initial_stride = p.out_stride;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace jaxrnn::cpu

@@ -1,0 +1,50 @@
+// Heap memory for the length of one call. It is not a result of the custom call, because its size
+// depends on the instruction set and the threads, which an exported program must not.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace jaxrnn::cpu {
+
+inline constexpr int64_t kCacheLine = 64;
+
+// Uninitialised and aligned to a cache line. Throws std::bad_alloc.
+class ScratchBytes {
+ public:
+  explicit ScratchBytes(size_t size);
+  ~ScratchBytes();
+  ScratchBytes(const ScratchBytes&) = delete;
+  ScratchBytes& operator=(const ScratchBytes&) = delete;
+
+  void* data() const { return data_; }
+
+ private:
+  void* data_;
+  size_t size_;
+};
+
+// Rows an odd number of cache lines apart, so that a column never crowds into a few cache sets.
+template <typename T>
+class ScratchRows {
+ public:
+  ScratchRows(int64_t rows, int64_t width)
+      : stride_(((width + kPerLine - 1) / kPerLine | 1) * kPerLine),
+        bytes_(width ? rows * stride_ * sizeof(T) : 0) {}
+
+  // Null when the width is zero.
+  T* operator[](int64_t row) const {
+    return bytes_.data() ? static_cast<T*>(bytes_.data()) + row * stride_ : nullptr;
+  }
+  int64_t stride() const { return stride_; }
+
+ private:
+  static constexpr int64_t kPerLine = kCacheLine / sizeof(T);
+  int64_t stride_;
+  ScratchBytes bytes_;
+};
+
+// The most scratch held at once since the last call of this function, for the benchmark.
+size_t TakePeakScratchBytes();
+
+}  // namespace jaxrnn::cpu

@@ -1,0 +1,356 @@
+// A sweep takes time in chunks of a few steps. Only the recurrence is serial, so the team runs it
+// on one chunk while it also does the neighbouring chunk's large products: the input projection
+// ahead of a forward or tangent sweep, and the gradients of x and the weights behind an adjoint.
+// The sums then live in two small buffers and never travel to main memory.
+#include "cpu/sweeps.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "cpu/flush_subnormals.h"
+#include "cpu/products.h"
+#include "cpu/scratch.h"
+
+namespace jaxrnn::cpu {
+namespace {
+
+int64_t Env(const char* n, int64_t d) { auto v = getenv(n); return v ? atol(v) : d; }
+
+// How one group's work is divided.
+struct Plan {
+  Plan(const Sizes& n, int64_t element_bytes, int64_t threads) {
+    // Enough rows for an efficient product, yet enough chunks to overlap. The thread count stays
+    // out of it, because the chunks set the order of the weight gradients' sums.
+    const int64_t chunk_rows = std::clamp<int64_t>(n.steps * n.batch / 8, 32, Env("CR", 128));
+    chunk_steps = std::clamp<int64_t>(chunk_rows / n.batch, 1, n.steps);
+    chunks = CeilDiv(n.steps, chunk_steps);
+
+    // A thread with rows of its own never waits within a chunk, but reads all of w_hh at every
+    // step. Where that outgrows its cache and few rows share the reading, the columns are split.
+    const int64_t kCacheBytes = Env("CB", 512 << 10), kRowsToHideMemory = Env("RH", 16);
+    const bool outgrows_cache = n.hidden * n.columns * element_bytes > kCacheBytes;
+    split_columns = threads > 1 && outgrows_cache && n.batch < kRowsToHideMemory * threads;
+    row_slices = std::clamp<int64_t>(n.batch / kRowUnit, 1, threads);
+  }
+
+  static constexpr int64_t kRowUnit = 4;  // fewer rows leave a tile waiting for its weights
+  int64_t chunk_steps;
+  int64_t chunks;
+  bool split_columns;
+  int64_t row_slices;
+};
+
+// One sweep of one group.
+template <typename T>
+class Pass {
+ public:
+  Pass(const Sweep<T>& sweep, const Kernels<T>& kernels, Team& team)
+      : s_(sweep),
+        n_(sweep.sizes),
+        kernels_(kernels),
+        team_(team),
+        plan_(n_, sizeof(T), team.size()),
+        adjoint_(s_.kind == Kind::kAdjoint),
+        q_offset_(s_.cell == Cell::kGru ? n_.columns : 0),
+        chunk_rows_(plan_.chunk_steps * n_.batch),
+        buffered_rows_(std::min<int64_t>(2, plan_.chunks) * chunk_rows_),
+        w_ih_(Prepare(kWih, (adjoint_ ? s_.results[kX] : s_.ports[kX]) &&
+                                plan_.chunks > (adjoint_ ? 1 : 8))),
+        w_hh_(Prepare(kWhh, n_.steps * plan_.row_slices > 1)),
+        sums_(buffered_rows_, q_offset_ + n_.columns),
+        h_prev_(buffered_rows_, s_.results[kWhh] ? n_.hidden : 0),
+        h_(n_.batch, n_.hidden),
+        c_(n_.batch, s_.cell == Cell::kLstm ? n_.hidden : 0),
+        zeros_(1, n_.hidden) {
+    std::fill_n(zeros_[0], n_.hidden, T(0));
+  }
+
+  void Run() {
+    for (int64_t b = 0; b < n_.batch; ++b) {
+      Assign(h_[b], Port(adjoint_ ? kHLast : kH0, b), n_.hidden);
+      Assign(c_[b], Port(adjoint_ ? kCLast : kC0, b), n_.hidden);
+    }
+    for (int64_t stage = 0; stage <= plan_.chunks; ++stage) {
+      const int64_t recurrence_chunk = adjoint_ ? stage : stage - 1;
+      const int64_t products_chunk = adjoint_ ? stage - 1 : stage;
+      ProductTasks<T> products(kernels_, team_.size());
+      if (Exists(products_chunk)) {
+        adjoint_ ? AddGradients(products_chunk, products) : AddProjection(products_chunk, products);
+      }
+      int64_t slices = 0;
+      if (Exists(recurrence_chunk) && plan_.split_columns) {
+        Recur(recurrence_chunk, {0, n_.batch}, team_);
+      } else if (Exists(recurrence_chunk)) {
+        slices = plan_.row_slices;
+      }
+      team_.ForEach(slices + products.count(), [&](int64_t task) {
+        if (task >= slices) return products.Run(task - slices);
+        Team alone;
+        Recur(recurrence_chunk, Share(n_.batch, Plan::kRowUnit, slices, task), alone);
+      });
+    }
+    for (int64_t b = 0; b < n_.batch; ++b) {
+      Assign(Result(adjoint_ ? kH0 : kHLast, b), h_[b], n_.hidden);
+      Assign(Result(adjoint_ ? kC0 : kCLast, b), c_[b], n_.hidden);
+    }
+  }
+
+ private:
+  // A step `t` of a chunk: where its batch starts in the sequences, and in the chunk buffers.
+  struct Step {
+    int64_t t;
+    int64_t row;
+    int64_t buffered;
+  };
+
+  Weights<T> Prepare(Name name, bool pack) const {
+    const int64_t rows = n_.Rows(name);
+    if (adjoint_) return {kernels_, team_, {s_.values[name], 1, n_.columns}, n_.columns, rows, pack};
+    return {kernels_, team_, {s_.values[name], n_.columns, 1}, rows, n_.columns, pack};
+  }
+
+  template <typename Pointer>
+  Pointer RowOf(Pointer buffer, Name name, int64_t row) const {
+    return buffer ? buffer + row * n_.Width(name) : nullptr;
+  }
+  const T* Value(Name name, int64_t row) const { return RowOf(s_.values[name], name, row); }
+  const T* Port(Name name, int64_t row) const { return RowOf(s_.ports[name], name, row); }
+  T* Result(Name name, int64_t row) const { return RowOf(s_.results[name], name, row); }
+
+  // Copies, where a null source is zeros and a null destination is unwanted.
+  static void Assign(T* to, const T* from, int64_t count) {
+    if (to) from ? std::copy_n(from, count, to) : std::fill_n(to, count, T(0));
+  }
+
+  void Inject(T* sum, Name name, int64_t row) const {
+    if (s_.ports[name]) kernels_.add(Port(name, row), sum, n_.Width(name));
+  }
+
+  int8_t Flags(int64_t row) const { return s_.flags ? s_.flags[row] : 0; }
+  bool Exists(int64_t chunk) const { return 0 <= chunk && chunk < plan_.chunks; }
+  bool Descends() const { return s_.reverse != adjoint_; }
+
+  // Chunks are numbered in the order of their turn; the steps within one lie in time order.
+  Range Times(int64_t chunk) const {
+    const int64_t begin = chunk * plan_.chunk_steps;
+    const int64_t end = std::min(n_.steps, begin + plan_.chunk_steps);
+    return Descends() ? Range{n_.steps - end, n_.steps - begin} : Range{begin, end};
+  }
+
+  Step StepOf(int64_t chunk, int64_t t) const {
+    return {t, t * n_.batch, chunk % 2 * chunk_rows_ + (t - Times(chunk).begin) * n_.batch};
+  }
+
+  // What a forward or tangent sweep adds to a sum besides its product: a bias, or a port.
+  Product<T> PlusOffset(const Product<T>& product, Name bias, Name port, int64_t row) const {
+    if (s_.ports[bias]) return Plus(product, s_.ports[bias], 0);
+    return Plus(product, Port(port, row), n_.columns);
+  }
+
+  void AddProjection(int64_t chunk, ProductTasks<T>& products) const {
+    const Step first = StepOf(chunk, Times(chunk).begin);
+    const int64_t rows = Times(chunk).size() * n_.batch;
+    if (s_.ports[kX]) {
+      const Product<T> product =
+          w_ih_.Times(Port(kX, first.row), n_.inputs, rows, sums_[first.buffered], sums_.stride());
+      return products.Add(PlusOffset(product, kBz, kZ, first.row));
+    }
+    for (int64_t i = 0; i < rows; ++i) {
+      Assign(sums_[first.buffered + i], Port(kZ, first.row + i), n_.columns);
+    }
+  }
+
+  void AddGradients(int64_t chunk, ProductTasks<T>& products) const {
+    const Step first = StepOf(chunk, Times(chunk).begin);
+    const int64_t rows = Times(chunk).size() * n_.batch;
+    const T *z = sums_[first.buffered], *q = z + q_offset_;
+    const auto accumulate = [&](Name name, Matrix<T> left, const T* sum) {
+      T* const out = s_.results[name];
+      if (!out) return;
+      products.Add({out, n_.columns, chunk ? out : nullptr, n_.columns, left,
+                    {sum, sums_.stride(), 1}, {}, n_.Rows(name), n_.columns, rows});
+    };
+    static constexpr T kOne = 1;
+    if (s_.results[kX]) {
+      products.Add(w_ih_.Times(z, sums_.stride(), rows, Result(kX, first.row), n_.inputs));
+    }
+    accumulate(kWhh, {h_prev_[first.buffered], 1, h_prev_.stride()}, q);
+    accumulate(kWih, {Value(kX, first.row), 1, n_.inputs}, z);
+    accumulate(kBz, {&kOne, 1, 0}, z);
+    accumulate(kBq, {&kOne, 1, 0}, q);
+  }
+
+  // Takes some rows of the batch through a chunk, with `team` sharing each step.
+  void Recur(int64_t chunk, Range rows, Team& team) const {
+    const Range times = Times(chunk);
+    for (int64_t i = 0; i < times.size(); ++i) {
+      const Step step = StepOf(chunk, Descends() ? times.end - 1 - i : times.begin + i);
+      if (adjoint_) {
+        ForRows(rows, team, [&](int64_t b) { AdjointCell(step, b); });
+        MultiplyState(step, rows, team);
+        ApplyResets(step, rows);
+      } else {
+        ApplyResets(step, rows);
+        MultiplyState(step, rows, team);
+        ForRows(rows, team, [&](int64_t b) { OnwardCell(step, b); });
+      }
+    }
+  }
+
+  template <typename Body>
+  static void ForRows(Range rows, Team& team, const Body& body) {
+    const int64_t tasks = std::min(team.size(), rows.size());
+    team.ForEach(tasks, [&](int64_t task) {
+      const Range share = Share(rows.size(), 1, tasks, task);
+      for (int64_t b = share.begin; b < share.end; ++b) body(rows.begin + b);
+    });
+  }
+
+  void ApplyResets(Step step, Range rows) const {
+    for (int64_t b = rows.begin; s_.flags && b < rows.end; ++b) {
+      if (Flags(step.row + b) == kReset) {
+        Assign(h_[b], nullptr, n_.hidden);
+        Assign(c_[b], nullptr, n_.hidden);
+      }
+    }
+  }
+
+  void MultiplyState(Step step, Range rows, Team& team) const {
+    T *const h = h_[rows.begin], *const q = sums_[step.buffered + rows.begin] + q_offset_;
+    Product<T> p = adjoint_ ? w_hh_.Times(q, sums_.stride(), rows.size(), h, h_.stride())
+                            : w_hh_.Times(h, h_.stride(), rows.size(), q, sums_.stride());
+    p = q_offset_ && !adjoint_ ? PlusOffset(p, kBq, kQ, step.row + rows.begin)
+                               : Plus<T>(p, p.out, p.out_stride);
+    team.ForEach(team.size(), [&](int64_t task) {
+      const Range columns = Share(p.columns, kernels_.lanes, team.size(), task);
+      if (columns.size()) kernels_.multiply(ColumnsOf(p, columns, kernels_.lanes));
+    });
+  }
+
+  // The state that the forward sweep read at this step.
+  const T* Previous(Name sequence, Name boundary, Step step, int64_t b) const {
+    if (Flags(step.row + b)) return zeros_[0];
+    if (step.t == (s_.reverse ? n_.steps - 1 : 0)) return Value(boundary, b);
+    return Value(sequence, step.row + b + (s_.reverse ? n_.batch : -n_.batch));
+  }
+
+  Row<T> RowAt(Step step, int64_t b) const {
+    const int64_t at = step.row + b;
+    T* const z = sums_[step.buffered + b];
+    return {z,
+            z + q_offset_,
+            h_[b],
+            c_[b],
+            Result(kGates, at),
+            Value(kGates, at),
+            Value(kH, at),
+            Value(kC, at),
+            Previous(kH, kH0, step, b),
+            Previous(kC, kC0, step, b)};
+  }
+
+  const CellKernels<T>& cell() const { return kernels_.cells[static_cast<int>(s_.cell)]; }
+
+  void OnwardCell(Step step, int64_t b) const {
+    const int64_t at = step.row + b;
+    const Row<T> row = RowAt(step, b);
+    if (Flags(at) & kSkip) {
+      Assign(row.z, nullptr, q_offset_ + n_.columns);
+      Assign(row.gates_out, nullptr, n_.Width(kGates));
+    } else {
+      (s_.kind == Kind::kForward ? cell().forward : cell().tangent)(row, n_.hidden);
+    }
+    InjectAndWriteState(row, at);
+    WriteSums(row, at);
+  }
+
+  void AdjointCell(Step step, int64_t b) const {
+    const int64_t at = step.row + b;
+    const Row<T> row = RowAt(step, b);
+    InjectAndWriteState(row, at);
+    if (Flags(at) & kSkip) {
+      Assign(row.z, nullptr, q_offset_ + n_.columns);
+    } else {
+      cell().adjoint(row, n_.hidden);
+      Inject(row.z, kZ, at);
+      Inject(row.q, kQ, at);
+    }
+    WriteSums(row, at);
+    Assign(h_prev_[step.buffered + b], row.h_prev, n_.hidden);
+  }
+
+  void InjectAndWriteState(const Row<T>& row, int64_t at) const {
+    Inject(row.h, kH, at);
+    Inject(row.c, kC, at);
+    Assign(Result(kH, at), row.h, n_.hidden);
+    Assign(Result(kC, at), row.c, n_.hidden);
+  }
+
+  void WriteSums(const Row<T>& row, int64_t at) const {
+    Assign(Result(kZ, at), row.z, n_.columns);
+    Assign(Result(kQ, at), row.q, n_.columns);
+  }
+
+  const Sweep<T>& s_;
+  const Sizes n_;
+  const Kernels<T>& kernels_;
+  Team& team_;
+  const Plan plan_;
+  const bool adjoint_;
+  const int64_t q_offset_;  // within a row of sums_; 0 where z and q are one sum
+  const int64_t chunk_rows_;
+  const int64_t buffered_rows_;
+  const Weights<T> w_ih_;
+  const Weights<T> w_hh_;
+  const ScratchRows<T> sums_;    // two chunks
+  const ScratchRows<T> h_prev_;  // two chunks, for the gradient of w_hh
+  const ScratchRows<T> h_;
+  const ScratchRows<T> c_;
+  const ScratchRows<T> zeros_;
+};
+
+template <typename T>
+void RunGroup(Sweep<T> sweep, int64_t group, const Kernels<T>& kernels, Team& team) {
+  const Sizes& n = sweep.sizes;
+  if (sweep.flags) sweep.flags += group * n.steps * n.batch;
+  for (int i = 0; i < kNameCount; ++i) {
+    const int64_t offset = group * n.Rows(Name(i)) * n.Width(Name(i));
+    if (sweep.values[i]) sweep.values[i] += offset;
+    if (sweep.ports[i]) sweep.ports[i] += offset;
+    if (sweep.results[i]) sweep.results[i] += offset;
+  }
+  Pass<T>(sweep, kernels, team).Run();
+}
+
+}  // namespace
+
+template <typename T>
+void Run(const Sweep<T>& sweep, const Kernels<T>& kernels, int64_t threads,
+         const Scheduler& schedule) {
+  constexpr double kWorkWorthAThread = 1 << 21;  // multiply-adds
+  const Sizes& n = sweep.sizes;
+  const double work = 1.0 * n.groups * n.steps * n.batch * (n.inputs + n.hidden) * n.columns;
+  const FlushSubnormals flush;
+  Team team(static_cast<int64_t>(std::min<double>(threads, work / kWorkWorthAThread)), schedule);
+  if (n.groups < team.size()) {
+    for (int64_t group = 0; group < n.groups; ++group) RunGroup(sweep, group, kernels, team);
+    return;
+  }
+  std::atomic<bool> out_of_memory{false};
+  team.ForEach(n.groups, [&](int64_t group) {
+    try {
+      Team alone;
+      RunGroup(sweep, group, kernels, alone);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+  });
+  if (out_of_memory) throw std::bad_alloc();
+}
+
+template void Run(const Sweep<float>&, const Kernels<float>&, int64_t, const Scheduler&);
+template void Run(const Sweep<double>&, const Kernels<double>&, int64_t, const Scheduler&);
+
+}  // namespace jaxrnn::cpu

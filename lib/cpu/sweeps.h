@@ -1,0 +1,67 @@
+// The three sweeps over time, on buffers whose shapes have been checked.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "cpu/kernels.h"
+#include "cpu/team.h"
+
+namespace jaxrnn::cpu {
+
+enum class Kind { kForward, kTangent, kAdjoint };
+
+// jaxrnn/_sweeps/ports.py gives their shapes and meaning.
+enum Name { kWih, kWhh, kBz, kBq, kX, kZ, kQ, kGates, kH, kC, kH0, kC0, kHLast, kCLast, kNameCount };
+
+// The bits of jaxrnn/_flags.py.
+inline constexpr int8_t kSkip = 1;
+inline constexpr int8_t kReset = 2;
+
+constexpr int64_t GateCount(Cell cell) {
+  return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1;
+}
+
+struct Sizes {
+  int64_t groups;
+  int64_t steps;
+  int64_t batch;
+  int64_t inputs;
+  int64_t hidden;
+  int64_t columns;  // gates * hidden
+
+  // The last axis of a buffer.
+  int64_t Width(Name name) const {
+    if (name == kX) return inputs;
+    if (name == kGates) return 4 * hidden;
+    return name < kGates ? columns : hidden;
+  }
+
+  // The other axes' product, in one group.
+  int64_t Rows(Name name) const {
+    if (name <= kWhh) return name == kWih ? inputs : hidden;
+    if (name <= kBq) return 1;
+    return name < kH0 ? steps * batch : batch;
+  }
+};
+
+// An absent buffer is null: zeros as an input, and unwanted as a result.
+template <typename T>
+struct Sweep {
+  Kind kind;
+  Cell cell;
+  bool reverse;
+  Sizes sizes;
+  const int8_t* flags;
+  std::array<const T*, kNameCount> values;
+  // What the sweep maps to its results: tangents, cotangents, or for a forward sweep the values.
+  std::array<const T*, kNameCount> ports;
+  std::array<T*, kNameCount> results;
+};
+
+// Uses at most `threads` threads. Throws std::bad_alloc.
+template <typename T>
+void Run(const Sweep<T>& sweep, const Kernels<T>& kernels, int64_t threads,
+         const Scheduler& schedule);
+
+}  // namespace jaxrnn::cpu

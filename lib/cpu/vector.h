@@ -1,0 +1,130 @@
+// Vectors of JAXRNN_VECTOR_BYTES bytes, and elementwise loops over them. Only for kernels.cc.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#define JAXRNN_INLINE inline __attribute__((always_inline))
+#define JAXRNN_UNROLL _Pragma("GCC unroll 16")
+
+namespace jaxrnn::cpu {
+namespace {
+
+template <typename T>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(JAXRNN_VECTOR_BYTES)));
+  typedef T Unaligned __attribute__((vector_size(JAXRNN_VECTOR_BYTES), aligned(1), may_alias));
+};
+
+template <typename T>
+using Vector = typename VectorOf<T>::Type;
+
+template <typename T>
+constexpr int kLanes = JAXRNN_VECTOR_BYTES / sizeof(T);
+
+constexpr int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <typename T>
+JAXRNN_INLINE Vector<T> Splat(T value) {
+  return value - Vector<T>{};  // unlike adding zero, this is exact and so is folded away
+}
+
+template <typename T>
+JAXRNN_INLINE Vector<T> Load(const T* from) {
+  return *reinterpret_cast<const typename VectorOf<T>::Unaligned*>(from);
+}
+
+template <typename T>
+JAXRNN_INLINE void Store(T* to, Vector<T> value) {
+  *reinterpret_cast<typename VectorOf<T>::Unaligned*>(to) = value;
+}
+
+template <typename T>
+Vector<T> LoadFirst(const T* from, int64_t count) {
+  Vector<T> value{};
+  JAXRNN_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
+    if (lane < count) value[lane] = from[lane];
+  }
+  return value;
+}
+
+template <typename T>
+void StoreFirst(T* to, Vector<T> value, int64_t count) {
+  JAXRNN_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
+    if (lane < count) to[lane] = value[lane];
+  }
+}
+
+// N vectors that go through each operation together. An activation is one long chain of
+// dependent instructions, and interleaving several hides their latency.
+template <typename T, int N>
+struct Bundle {
+  Bundle() = default;
+  JAXRNN_INLINE Bundle(T value) {  // implicit, so that formulas can mix in constants
+    JAXRNN_UNROLL for (int n = 0; n < N; ++n) parts[n] = Splat(value);
+  }
+
+  template <typename F>
+  JAXRNN_INLINE Bundle Map(F function) const {
+    Bundle result;
+    JAXRNN_UNROLL for (int n = 0; n < N; ++n) result.parts[n] = function(parts[n]);
+    return result;
+  }
+
+#define JAXRNN_OPERATOR(op)                                                                \
+  friend JAXRNN_INLINE Bundle operator op(const Bundle& a, const Bundle& b) {              \
+    Bundle result;                                                                         \
+    JAXRNN_UNROLL for (int n = 0; n < N; ++n) result.parts[n] = a.parts[n] op b.parts[n]; \
+    return result;                                                                         \
+  }
+  JAXRNN_OPERATOR(+)
+  JAXRNN_OPERATOR(-)
+  JAXRNN_OPERATOR(*)
+  JAXRNN_OPERATOR(/)
+#undef JAXRNN_OPERATOR
+
+  Vector<T> parts[N];
+};
+
+// A position in an elementwise loop: N whole vectors from `offset` on.
+template <typename T, int N>
+struct Whole {
+  JAXRNN_INLINE Bundle<T, N> operator[](const T* array) const {
+    Bundle<T, N> value;
+    JAXRNN_UNROLL for (int n = 0; n < N; ++n) value.parts[n] = Load(array + offset + n * kLanes<T>);
+    return value;
+  }
+  JAXRNN_INLINE void Set(T* array, const Bundle<T, N>& value) const {
+    JAXRNN_UNROLL for (int n = 0; n < N; ++n) Store(array + offset + n * kLanes<T>, value.parts[n]);
+  }
+  int64_t offset;
+};
+
+// The last `count` elements, fewer than a vector.
+template <typename T>
+struct Tail {
+  JAXRNN_INLINE Bundle<T, 1> operator[](const T* array) const {
+    Bundle<T, 1> value;
+    value.parts[0] = LoadFirst(array + offset, count);
+    return value;
+  }
+  JAXRNN_INLINE void Set(T* array, const Bundle<T, 1>& value) const {
+    StoreFirst(array + offset, value.parts[0], count);
+  }
+  int64_t offset;
+  int64_t count;
+};
+
+// Calls body(at) over `count` elements, N vectors at a time while they last.
+template <typename T, int N = 1, typename Body>
+JAXRNN_INLINE void Elementwise(int64_t count, Body body) {
+  int64_t offset = 0;
+  if constexpr (N > 1) {
+    for (; offset + N * kLanes<T> <= count; offset += N * kLanes<T>) body(Whole<T, N>{offset});
+  }
+  for (; offset + kLanes<T> <= count; offset += kLanes<T>) body(Whole<T, 1>{offset});
+  if (offset < count) body(Tail<T>{offset, count - offset});
+}
+
+}  // namespace
+}  // namespace jaxrnn::cpu

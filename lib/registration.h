@@ -1,0 +1,19 @@
+// What a back end hands to Python, which registers it with XLA.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace jaxrnn {
+
+struct Registration {
+  // Exported programs hold this name, so a change of signature needs a new version suffix.
+  std::string target;
+  XLA_FFI_Handler* handler;
+};
+
+using Registrations = std::vector<Registration>;
+
+}  // namespace jaxrnn

@@ -1,0 +1,92 @@
+"""Random networks, and comparisons, that the tests share."""
+
+import collections
+import re
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+
+import jaxrnn
+
+CELLS = ["lstm", "gru", "tanh", "relu"]
+IMPLEMENTATIONS = ["reference", "cpu"]
+
+
+def build(cell, weights, **options):
+    """A network from PyTorch-named arrays, which may be tracers."""
+    layers = []
+    while f"weight_ih_l{len(layers)}" in weights:
+        suffixes = [f"_l{len(layers)}{tail}" for tail in oracle.TAILS]
+        layers.append([
+            jaxrnn.Weights(
+                w_ih=weights["weight_ih" + s].T,
+                w_hh=weights["weight_hh" + s].T,
+                b_ih=weights.get("bias_ih" + s),
+                b_hh=weights.get("bias_hh" + s),
+                w_proj=weights["weight_hr" + s].T if "weight_hr" + s in weights else None,
+                peepholes=weights.get("peepholes" + s),
+            )
+            for s in suffixes
+            if "weight_ih" + s in weights
+        ])  # fmt: skip
+    if cell in ("lstm", "gru"):
+        return getattr(jaxrnn, cell.upper())(layers, **options)
+    return jaxrnn.SimpleRNN(layers, **{"activation": cell, **options})
+
+
+class Case(NamedTuple):
+    rnn: Any
+    weights: dict
+    x: Any
+    state: Any
+
+    @property
+    def args(self):
+        return self.weights, self.x, self.state
+
+
+def case(
+    cell, batch=3, steps=5, inputs=4, hidden=7, layers=1, directions=1, dtype="float32", seed=0, **kw
+):
+    """Unequal sizes, with random biases and states, as NumPy arrays."""
+    rng = np.random.default_rng(seed)
+    weights = oracle.random_weights(rng, cell, inputs, hidden, layers, directions, **kw)
+    h, c = (
+        rng.uniform(-1, 1, (layers * directions, batch, width))
+        for width in (kw.get("proj") or hidden, hidden)
+    )
+    x = rng.normal(size=(batch, steps, inputs))
+    weights, x, state = cast((weights, x, (h, c) if cell == "lstm" else h), dtype)
+    return Case(build(cell, weights), weights, x, state)
+
+
+def cast(tree, dtype):
+    return jax.tree.map(lambda a: np.asarray(a).astype(jnp.dtype(dtype)), tree)
+
+
+def random_like(tree, seed=1):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda a: rng.normal(size=a.shape).astype(a.dtype), tree)
+
+
+def score(outputs):
+    """A loss with curvature, in which no two elements count alike."""
+    phases = random_like(outputs)
+    return sum(jax.tree.leaves(jax.tree.map(lambda a, p: jnp.cos(a + p).sum(), outputs, phases)))
+
+
+def assert_close(got, want, tolerance=2e-5):
+    """The tolerance is relative to each array's largest element, or to 1."""
+    got, want = jax.tree.leaves(cast(got, "float64")), jax.tree.leaves(cast(want, "float64"))
+    assert [a.shape for a in got] == [a.shape for a in want]
+    for a, b in zip(got, want, strict=True):
+        scale = np.abs(b).max(initial=1)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=False)
+
+
+def sweep_counts(program):
+    """How often a program's text calls each kind of CPU kernel."""
+    return dict(collections.Counter(re.findall(r"[\"@]jaxrnn_[a-z]+_([a-z]+)_v1", program)))
