@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.18...4.0)
+project(jaxrnn LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+  OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(NOT EXISTS "${JAXLIB_DIR}/include/xla/ffi/api/ffi.h")
+  message(FATAL_ERROR "The build needs jaxlib's headers: install jaxlib for ${Python_EXECUTABLE}")
+endif()
+
+include_directories(lib)
+include_directories(SYSTEM "${JAXLIB_DIR}/include")
+add_compile_options(-Wall -Wextra)
+
+# NO_EXTRAS turns link-time optimisation off, which would mix the instruction sets' code.
+pybind11_add_module(_jaxrnn NO_EXTRAS lib/module.cc)
+target_link_libraries(_jaxrnn PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+add_subdirectory(lib/cpu)
+add_subdirectory(lib/cudnn)
+add_subdirectory(lib/vendor)
+install(TARGETS _jaxrnn LIBRARY DESTINATION .)

@@ -1,0 +1,111 @@
+#include "cudnn/algorithm.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <string>
+
+#include "vendor/errors.h"
+
+namespace jaxrnn::cudnn {
+namespace {
+
+// What a persistent kernel needs of a card depends on widths and rows, so a few steps tell.
+constexpr int32_t kTrialSteps = 4;
+
+// cuDNN may accept every descriptor and then refuse to run, even in the backward call alone. So
+// this runs all that the plan will, on zeros.
+ffi::Error Trial(Device& device, Plan plan, Algorithm algorithm, const void* w) {
+  vendor::Stack& stack = plan.stack;
+  stack.steps = kTrialSteps;
+  plan.lengths.assign(stack.batch, kTrialSteps);
+  Network network(device, plan);
+  JAXRNN_TRY(network.Describe(algorithm));
+  JAXRNN_TRY(network.CheckWeightLayout(w));
+  JAXRNN_TRY(network.AllocateWorkspace());
+
+  // One size holds any sequence or state.
+  const int64_t width = std::max(stack.input, stack.directions * stack.hidden);
+  const size_t bytes = stack.Bytes(std::max(stack.steps, stack.passes()) * stack.batch * width);
+  void *zeros, *y, *h, *c, *dx, *dw = nullptr, *reserve = nullptr;
+  for (void** memory : {&zeros, &y, &h, &c, &dx}) JAXRNN_TRY(device.Allocate(bytes, *memory));
+  JAXRNN_TRY(device.Zero(zeros, bytes));
+  const void* c0 = zeros;
+  if (stack.cell != vendor::Cell::kLstm) c0 = c = nullptr;
+  if (plan.mode == kInference) return network.Forward({w, zeros, zeros, c0, y, h, c, nullptr});
+
+  JAXRNN_TRY(device.Allocate(network.reserve_bytes(), reserve));
+  JAXRNN_TRY(device.Allocate(stack.Bytes(stack.WeightCount()), dw));
+  JAXRNN_TRY(network.Forward({w, zeros, zeros, c0, y, h, c, reserve}));
+  return network.Backward({w, zeros, zeros, c0, y, zeros, zeros, c0, dw, dx, h, c, reserve});
+}
+
+ffi::Error FirstThatWorks(Device& device, const Plan& plan, const std::vector<Algorithm>& preferred,
+                          const void* w, Algorithm& chosen) {
+  for (Algorithm algorithm : preferred) {
+    chosen = algorithm;
+    ffi::Error error = Trial(device, plan, algorithm, w);
+    // Cards refuse with various statuses. A lack of memory, though, says nothing of the algorithm.
+    if (error.success() || error.errc() == ffi::ErrorCode::kResourceExhausted) return error;
+  }
+  chosen = kStandard;
+  Network network(device, plan);
+  JAXRNN_TRY(network.Describe(kStandard));
+  return network.CheckWeightLayout(w);
+}
+
+// All that the choice depends on.
+std::vector<int64_t> KeyOf(const Device& device, const Plan& plan,
+                           const std::vector<Algorithm>& preferred) {
+  const vendor::Stack& s = plan.stack;
+  std::vector<int64_t> key = {device.ordinal(),
+                              plan.mode,
+                              plan.allow_tf32,
+                              static_cast<int64_t>(s.cell),
+                              static_cast<int64_t>(s.type),
+                              s.batch,
+                              s.layers,
+                              s.directions,
+                              s.input,
+                              s.hidden,
+                              s.output};
+  key.insert(key.end(), preferred.begin(), preferred.end());
+  return key;
+}
+
+}  // namespace
+
+ffi::Error ParseAlgorithms(std::string_view names, std::vector<Algorithm>& algorithms) {
+  std::istringstream words{std::string(names)};
+  for (std::string name; words >> name;) {
+    if (name != "persist_static" && name != "small_h") {
+      return vendor::Invalid("algorithms must hold only persist_static and small_h, got ", name);
+    }
+    algorithms.push_back(name == "small_h" ? kSmallH : kPersistStatic);
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Error ChooseAlgorithm(Device& device, const Plan& plan, std::vector<Algorithm> preferred,
+                           const void* w, Algorithm& chosen) {
+  static std::mutex mutex;
+  static auto& choices = *new std::map<std::vector<int64_t>, Algorithm>;
+
+  // Only the standard algorithm runs rows that end early.
+  if (*std::min_element(plan.lengths.begin(), plan.lengths.end()) < plan.stack.steps) {
+    preferred.clear();
+  }
+  const std::vector<int64_t> key = KeyOf(device, plan, preferred);
+  std::unique_lock<std::mutex> lock(mutex);
+  if (choices.count(key) == 0) {
+    lock.unlock();  // other devices need not wait for a trial
+    JAXRNN_TRY(FirstThatWorks(device, plan, preferred, w, chosen));
+    lock.lock();
+    choices.emplace(key, chosen);  // in a race, the first answer stands
+  }
+  chosen = choices.at(key);
+  return ffi::Error::Success();
+}
+
+}  // namespace jaxrnn::cudnn

@@ -1,0 +1,43 @@
+// The extension module: the table of custom-call handlers, and facts about this machine.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cpu/handlers.h"
+#include "cpu/instruction_sets.h"
+#include "cpu/scratch.h"
+#include "cudnn/handlers.h"
+#include "registration.h"
+
+namespace py = pybind11;
+
+namespace jaxrnn {
+namespace {
+
+py::dict AsCapsules(const Registrations& registrations) {
+  py::dict capsules;
+  for (const auto& [target, handler] : registrations) {
+    capsules[py::str(target)] = py::capsule(reinterpret_cast<void*>(handler));
+  }
+  return capsules;
+}
+
+// Handlers by FFI platform, then by target name.
+py::dict AllRegistrations() {
+  py::dict platforms;
+  platforms["cpu"] = AsCapsules(cpu::Handlers());
+  platforms["CUDA"] = AsCapsules(cudnn::Handlers());
+  return platforms;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_jaxrnn, m) {
+  m.def("registrations", &AllRegistrations);
+  m.def("cpu_fault", [] { return cpu::ChosenInstructionSet().fault; });
+  m.def("cpu_instruction_set", [] { return cpu::ChosenInstructionSet().name; });
+  m.def("cpu_instruction_sets", &cpu::AvailableInstructionSets);
+  m.def("take_peak_scratch_bytes", &cpu::TakePeakScratchBytes);
+  m.def("cudnn_fault", &cudnn::Fault);
+}
+
+}  // namespace jaxrnn
