@@ -180,7 +180,8 @@ def _check_dropout(rate: Any) -> float:
 
 def _check_precision(precision: Any) -> Any:
     # The default is fixed now: derivative rules and lowerings may run outside the user's context.
-    chosen = jax.config.jax_default_matmul_precision if precision is None else precision
+    default = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    chosen = default if precision is None else precision
     try:
         return _canonical_precision(tuple(chosen) if isinstance(chosen, list) else chosen)
     except (TypeError, ValueError):

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxrnn import _native, _stack
+from jaxrnn import _cudnn, _native, _stack
 from jaxrnn._arguments import Call
 from jaxrnn._errors import UnsupportedError
 from jaxrnn._execute import Solver
@@ -17,7 +17,7 @@ from jaxrnn._execute import Solver
 class Implementation:
     """One way to run a network. Each of the two checks gives a reason, or None for no objection."""
 
-    solve: Solver
+    solver: Callable[[Call], Solver]  # a static argument of `jit`: equal ones share a compilation
     platform: str | None  # None runs anywhere
     fault: Callable[[], str | None]  # what is missing on this machine
     declines: Callable[[Call], str | None]
@@ -29,29 +29,26 @@ def _cpu_declines(call: Call) -> str | None:
     return f"the kernels do not have this network's {', '.join(departures)}" if departures else None
 
 
+def _on_sweeps(name: str | None) -> Callable[[Call], Solver]:
+    solve = functools.partial(_stack.solve, implementation=name)
+    return lambda _: solve
+
+
 def _absent(platform: str) -> Implementation:
     return Implementation(
-        _stack.solve, platform, lambda: "this version does not include it", lambda _: None
+        _on_sweeps(None), platform, lambda: "this version does not include it", lambda _: None
     )
 
 
 # Fastest first.
 IMPLEMENTATIONS = {
     "cuda": _absent("cuda"),
-    "cudnn": _absent("cuda"),
+    "cudnn": Implementation(
+        _cudnn.solver, "cuda", _cudnn.fault, _cudnn.declines, only_when_named=True
+    ),
     "miopen": _absent("rocm"),
-    "cpu": Implementation(
-        functools.partial(_stack.solve, implementation="cpu"),
-        "cpu",
-        _native.cpu_fault,
-        _cpu_declines,
-    ),
-    "reference": Implementation(
-        functools.partial(_stack.solve, implementation="reference"),
-        None,
-        lambda: None,
-        lambda _: None,
-    ),
+    "cpu": Implementation(_on_sweeps("cpu"), "cpu", _native.cpu_fault, _cpu_declines),
+    "reference": Implementation(_on_sweeps("reference"), None, lambda: None, lambda _: None),
 }
 
 
@@ -75,7 +72,7 @@ def solver(call: Call, name: Any) -> Solver:
     implementation = _look_up(name)
     if reason := implementation.declines(call) or implementation.fault():
         raise UnsupportedError.naming(name, reason)
-    return implementation.solve
+    return implementation.solver(call)
 
 
 def explain(call: Call, name: Any) -> Explanation:
@@ -124,7 +121,7 @@ def _platform_of(call: Call) -> str:
     for leaf in jax.tree.leaves(call):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
             return platform_name(next(iter(leaf.devices())))
-    default = jax.config.jax_default_device
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
     if default is None or isinstance(default, str):
         default = jax.devices(default)[0]
     return platform_name(default)

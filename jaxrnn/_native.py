@@ -28,3 +28,8 @@ def fault() -> str | None:
 def cpu_fault() -> str | None:
     """Why the CPU kernels cannot run, if so."""
     return fault() or module.cpu_fault() or None
+
+
+def cudnn_fault() -> str | None:
+    """Why cuDNN cannot run, if so. Loads it."""
+    return fault() or module.cudnn_fault() or None

@@ -1,0 +1,66 @@
+"""cuDNN's single weight vector. No GPU or library is needed."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn._arguments import check_network
+from jaxrnn._arrays import as_float_array, check_shape, concrete, promoted_type
+from jaxrnn._cudnn import layout
+from jaxrnn._formula import GATES
+from jaxrnn._networks import Network, formula_of
+from jaxrnn._weights import Layers, Sizes, Weights, present
+
+Like = TypeVar("Like", bound=Network)
+
+
+def to_cudnn(rnn: Network) -> jax.Array:
+    """The weights as cuDNN's single vector, which `jax.experimental.rnn` also uses.
+
+    The vector has the weights' promoted type and both biases; absent ones become zeros. It holds
+    no options, so `reverse` and a SimpleRNN's choice of ReLU are for its reader to apply.
+
+    Raises:
+        ValueError: The network has an option or a weight that cuDNN lacks.
+    """
+    layers, _ = _check("rnn", rnn)
+    return layout.pack(layers, promoted_type(leaf.dtype for leaf in jax.tree.leaves(layers)))
+
+
+def from_cudnn(flat: Any, like: Like) -> Like:
+    """A network with the class, options and shapes of `like`, and the weights and type of `flat`.
+
+    Args:
+        flat: cuDNN's weight vector, with both biases.
+        like: A network of the same shape. A bias that it lacks stays absent, and must be zero in
+            `flat`; a traced `flat` cannot be checked for that.
+
+    Example:
+        >>> like = jaxrnn.LSTM.init(jax.random.key(0), input_size=12, hidden_size=64)
+        >>> lstm = from_cudnn(to_cudnn(like), like)
+    """
+    layers, sizes = _check("like", like)
+    gates = GATES[formula_of(like).kind]
+    flat = as_float_array("flat", flat)
+    check_shape("flat", flat, (layout.count(sizes, gates),), "[weights of like, with both biases]")
+
+    def as_in_like(new: Weights, old: Weights) -> Weights:
+        for name in sorted(present(new).keys() - present(old).keys()):
+            if (values := concrete(getattr(new, name))) is not None and values.any():
+                raise ValueError(f"like has no {name}, so flat's must be zero, but it is not")
+        return Weights(**{name: getattr(new, name) for name in present(old)})
+
+    pairs = zip(layout.unpack(jnp.array(flat), sizes, gates), layers, strict=True)
+    return dataclasses.replace(like, layers=tuple(tuple(map(as_in_like, *pair)) for pair in pairs))
+
+
+def _check(name: str, network: Any) -> tuple[Layers, Sizes]:
+    if not isinstance(network, Network):
+        raise TypeError(f"{name} must be an LSTM, GRU or SimpleRNN, got {type(network).__name__}")
+    formula = formula_of(network)
+    layers, sizes = check_network(formula, network.layers)
+    if lacking := layout.lacking(formula, layers, sizes):
+        raise ValueError(f"cuDNN has no equivalent of {name}'s {', '.join(lacking)}")
+    return layers, sizes
