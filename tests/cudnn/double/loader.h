@@ -1,0 +1,8 @@
+// Comes before the handlers' sources and sends their `dlopen` to the double. Nothing is loaded
+// under NVIDIA's sonames, so the rest of the process cannot mistake the double for a GPU.
+#pragma once
+
+#include <dlfcn.h>
+
+void* FakeDlopen(const char* soname, int flags);
+#define dlopen FakeDlopen
