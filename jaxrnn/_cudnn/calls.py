@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._cudnn import plan
@@ -13,10 +14,10 @@ def forward(spec: Spec, inputs: Inputs, training: bool) -> tuple[Outputs, jax.Ar
     x, sizes = inputs.x, spec.sizes
     y = jax.ShapeDtypeStruct((*x.shape[:2], sizes.directions * sizes.output), x.dtype)
     saved = plan.reserve_bytes(spec.formula.cell, sizes, x) if training else 0
-    types = y, _like(inputs.h0), _like(inputs.c0), jax.ShapeDtypeStruct((saved,), np.uint8)
+    types = y, _like(inputs.h0), _like(_c0(inputs)), jax.ShapeDtypeStruct((saved,), np.uint8)
     call = jax.ffi.ffi_call("jaxrnn_cudnn_forward_v1", types)
-    *outputs, reserve = call(*inputs, **_attributes(spec, x, training))
-    return Outputs(*outputs), reserve
+    *outputs, reserve = call(*_operands(inputs), **_attributes(spec, x, training))
+    return outputs[: 1 + len(inputs.state)], reserve
 
 
 def backward(
@@ -28,12 +29,24 @@ def backward(
     wants_dw: bool,
 ) -> list[jax.Array]:
     dw = jax.ShapeDtypeStruct(inputs.w.shape if wants_dw else (0,), inputs.w.dtype)
-    types = dw, *map(_like, (inputs.x, inputs.h0, inputs.c0, reserve))
+    types = dw, *map(_like, (inputs.x, inputs.h0, _c0(inputs), reserve))
     # cuDNN overwrites the reserve. The alias makes XLA copy it if anything needs it afterwards.
     aliases = {len(inputs) + 1: len(types) - 1}
     call = jax.ffi.ffi_call("jaxrnn_cudnn_backward_v1", types, input_output_aliases=aliases)
-    *gradients, _ = call(*inputs, y, reserve, *cotangents, **_attributes(spec, inputs.x, True))
+    dy, dh, dc = (*cotangents, _c0(inputs)) if inputs.c0 is None else cotangents
+    attributes = _attributes(spec, inputs.x, training=True)
+    *gradients, _ = call(*_operands(inputs), y, reserve, dy, dh, dc, **attributes)
     return gradients
+
+
+def _operands(inputs: Inputs) -> tuple[jax.Array, ...]:
+    """The handlers have one signature, with empty arrays for what a call lacks."""
+    lengths = jnp.zeros(0, jnp.int32) if inputs.lengths is None else inputs.lengths
+    return inputs.w, inputs.x, inputs.h0, _c0(inputs), lengths
+
+
+def _c0(inputs: Inputs) -> jax.Array:
+    return inputs.h0[..., :0] if inputs.c0 is None else inputs.c0
 
 
 def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
