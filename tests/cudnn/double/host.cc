@@ -78,8 +78,7 @@ void SpoilResults(const XLA_FFI_CallFrame& frame) {
 template <size_t index>
 XLA_FFI_Error* OnHost(XLA_FFI_CallFrame* real_frame) {
   static XLA_FFI_Handler* const handler = jaxrnn::cudnn::Handlers().at(index).handler;
-  const XLA_FFI_Extension_Base* extension = real_frame->extension_start;
-  if (extension && extension->type == XLA_FFI_Extension_Metadata) return handler(real_frame);
+  if (real_frame->ctx == nullptr) return handler(real_frame);  // XLA only asks for its version
   real_api = real_frame->api;
   XLA_FFI_Api api = *real_api;
   api.XLA_FFI_DeviceMemory_Allocate = Allocate;
