@@ -67,8 +67,8 @@ class LSTMCell(Cell):
         return {"h": o * jnp.tanh(c), "c": c, "gates": join(i, f, g, o)}
 
     def tangent(self, v: Arrays, d: Arrays) -> Arrays:
-        i, f, g, o = split(v["gates"], 4)
-        di, df, dg, do = self._gate_tangents(v, d)
+        i, f, g, o = gates = split(v["gates"], 4)
+        di, df, dg, do = self._gate_tangents(gates, d)
         squashed = jnp.tanh(v["c"])
         dc = f * d["c_prev"] + df * v["c_prev"] + di * g + i * dg
         return {"h": do * squashed + o * tanh_slope(squashed) * dc, "c": dc}
@@ -86,11 +86,11 @@ class LSTMCell(Cell):
         return {"z": dz, "c_prev": f * dc}
 
     def saved_tangent(self, v: Arrays, d: Arrays) -> Arrays:
-        return {"gates": join(*self._gate_tangents(v, d))}
+        return {"gates": join(*self._gate_tangents(split(v["gates"], 4), d))}
 
-    def _gate_tangents(self, v: Arrays, d: Arrays) -> list[jax.Array]:
+    def _gate_tangents(self, gates: list[jax.Array], d: Arrays) -> list[jax.Array]:
         slopes = (sigmoid_slope, sigmoid_slope, tanh_slope, sigmoid_slope)
-        parts = zip(slopes, split(v["gates"], 4), split(d["z"], 4), strict=True)
+        parts = zip(slopes, gates, split(d["z"], 4), strict=True)
         return [slope(gate) * dz for slope, gate, dz in parts]
 
 
@@ -106,8 +106,8 @@ class GRUCell(Cell):
         return {"h": (1 - u) * n + u * v["h_prev"], "gates": join(r, u, n, q_n)}
 
     def tangent(self, v: Arrays, d: Arrays) -> Arrays:
-        _, u, n, _ = split(v["gates"], 4)
-        _, du, dn, _ = self._gate_tangents(v, d)
+        _, u, n, _ = gates = split(v["gates"], 4)
+        _, du, dn, _ = self._gate_tangents(gates, d)
         return {"h": u * d["h_prev"] + (v["h_prev"] - n) * du + (1 - u) * dn}
 
     def adjoint(self, v: Arrays, d: Arrays) -> Arrays:
@@ -118,10 +118,10 @@ class GRUCell(Cell):
         return {"z": join(dz_r, dz_u, dz_n), "q": join(dz_r, dz_u, r * dz_n), "h_prev": u * d["h"]}
 
     def saved_tangent(self, v: Arrays, d: Arrays) -> Arrays:
-        return {"gates": join(*self._gate_tangents(v, d))}
+        return {"gates": join(*self._gate_tangents(split(v["gates"], 4), d))}
 
-    def _gate_tangents(self, v: Arrays, d: Arrays) -> list[jax.Array]:
-        r, u, n, q_n = split(v["gates"], 4)
+    def _gate_tangents(self, gates: list[jax.Array], d: Arrays) -> list[jax.Array]:
+        r, u, n, q_n = gates
         (dz_r, dz_u, dz_n), (dq_r, dq_u, dq_n) = split(d["z"], 3), split(d["q"], 3)
         dr, du = sigmoid_slope(r) * (dz_r + dq_r), sigmoid_slope(u) * (dz_u + dq_u)
         return [dr, du, tanh_slope(n) * (dz_n + dr * q_n + r * dq_n), dq_n]

@@ -86,7 +86,9 @@ class Network:
             shapes = {"w_ih": (inputs, columns), "w_hh": (sizes.output, columns)}
             own_key = jax.random.fold_in(key, 2 * layer + direction)
             leaves = {
-                name: jax.random.uniform(jax.random.fold_in(own_key, n), shape, dtype, -bound, bound)
+                name: jax.random.uniform(
+                    jax.random.fold_in(own_key, n), shape, dtype, -bound, bound
+                )
                 for n, (name, shape) in enumerate({**shapes, **biases, **extra_shapes}.items())
             }
             return Weights(**leaves)

@@ -27,7 +27,7 @@ def run(
     """One pass. Returns the carried `h` of every step, and the final state."""
     weights, x, state, flags = vary_alike((weights, x, state, flags))
     cell = _Cell(formula, weights, functools.partial(jnp.matmul, precision=precision))
-    advance = {"lstm": cell.lstm, "gru": cell.gru, "simple": cell.simple}[formula.kind]
+    advance = getattr(cell, formula.kind)
 
     def step(state: State, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[State, jax.Array]:
         from_x, flag = inputs

@@ -112,7 +112,9 @@ def _read_layers(source: Mapping[Any, Any], prefix: str) -> tuple[tuple[Weights,
             # Pruning and weight norm rename a parameter; dropping it would change the network.
             raise ValueError(f"source's {key!r} is not a plain parameter; make it one first")
     if not found:
-        prefixes = sorted({str(k).partition("weight_ih")[0] for k in source if "weight_ih" in str(k)})
+        prefixes = sorted(
+            {str(k).partition("weight_ih")[0] for k in source if "weight_ih" in str(k)}
+        )
         hint = f"; try prefix={' or '.join(map(repr, prefixes))}" if prefixes else ""
         raise ValueError(f"source has no parameter named {prefix}weight_ih_l0{hint}")
 

@@ -1,0 +1,1 @@
+"""jaxrnn against its peers. Run `python -m benchmarks --help` in a checkout."""

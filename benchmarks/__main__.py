@@ -1,0 +1,156 @@
+"""Times jaxrnn and its peers on JAX's default device, and prints Markdown tables."""
+
+import argparse
+import functools
+import importlib.metadata
+import os
+import statistics
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+
+from benchmarks import contenders, measure
+from benchmarks.contenders import Contender, Entry
+from benchmarks.workloads import JOBS, WORKLOADS, Workload
+
+OURS = "jaxrnn"
+
+
+class Result(NamedTuple):
+    seconds: float
+    compile_seconds: float | None
+    temporary_bytes: int | None
+    disagreement: float
+
+
+# By workload and job, then by contender.
+Results = dict[tuple[str, str], dict[str, Result]]
+
+
+def parse_arguments(platform: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    for option, choices in [
+        ("--workloads", [workload.name for workload in WORKLOADS[platform]]),
+        ("--jobs", list(JOBS)),
+        ("--peers", list(contenders.peers(platform))),
+    ]:
+        parser.add_argument(option, nargs="+", choices=choices, default=choices)
+    parser.add_argument("--implementation", help="jaxrnn's; by default its own choice")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for one contender and job")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
+    return arguments
+
+
+def compare(
+    workload: Workload, job: str, field: dict[str, Contender], arguments: argparse.Namespace
+) -> dict[str, Result]:
+    network, x = workload.draw(arguments.dtype)
+    entries: dict[str, Entry] = {}
+    for name, contender in field.items():
+        try:
+            entries[name] = contender(network, x, job)
+        except (contenders.Unable, ImportError) as reason:
+            if name == OURS:
+                sys.exit(str(reason))
+            print(f"{workload.name} {job}: without {name}: {reason}", file=sys.stderr)
+    seconds = measure.median_seconds(entries, arguments.rounds, arguments.seconds)
+    return {
+        name: Result(
+            seconds[name],
+            entry.compile_seconds,
+            entry.temporary_bytes,
+            measure.disagreement(entry, entries[OURS], job),
+        )
+        for name, entry in entries.items()
+    }
+
+
+def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
+    print(f"\n{title}\n")
+    for row in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(row)} |")
+
+
+def print_details(results: Results) -> None:
+    def number(value: float | None, unit: float) -> str:
+        return "" if value is None else f"{value / unit:.2f}"
+
+    header = ["Workload", "Job", "Implementation", "ms", "Compile s", "Temporary MB", "Differs by"]
+    rows = (
+        [
+            *key,
+            name,
+            number(result.seconds, 1e-3),
+            number(result.compile_seconds, 1),
+            number(result.temporary_bytes, 1e6),
+            f"{result.disagreement:.0e}",
+        ]
+        for key, field in results.items()
+        for name, result in field.items()
+    )
+    print_table("Every implementation", header, rows)
+
+
+def print_summary(results: Results, workloads: list[str], jobs: list[str]) -> None:
+    speed, ratios, memory = {}, {}, {}
+    for key, field in results.items():
+        peers = {name: result.seconds for name, result in field.items() if name != OURS}
+        if not peers:
+            speed[key] = memory[key] = ""
+            continue
+        fastest = min(peers, key=peers.__getitem__)
+        ratios[key] = peers[fastest] / field[OURS].seconds
+        speed[key] = f"{ratios[key]:.2f} ({field[OURS].seconds * 1e3:.1f} ms; {fastest})"
+        scans = [r.temporary_bytes or 0 for name, r in field.items() if name.startswith("scan")]
+        memory[key] = f"{(field[OURS].temporary_bytes or 0) / min(scans):.2f}" if scans else ""
+
+    def mean(job: str) -> str:
+        known = [ratio for key, ratio in ratios.items() if key[1] == job]
+        return f"{statistics.geometric_mean(known):.2f}" if known else ""
+
+    def grid(cells: dict[tuple[str, str], str]) -> list[list[str]]:
+        return [[name, *(cells[name, job] for job in jobs)] for name in workloads]
+
+    header = ["Workload", *jobs]
+    print_table("jaxrnn's temporary memory over the leaner scan's", header, grid(memory))
+    print_table(
+        "The fastest peer's time over jaxrnn's (jaxrnn's time; that peer)",
+        header,
+        [*grid(speed), ["geometric mean", *map(mean, jobs)]],
+    )
+
+
+def main() -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the card too
+    platform = "cpu" if jax.default_backend() == "cpu" else "gpu"
+    arguments = parse_arguments(platform)
+    field: dict[str, Contender] = {
+        OURS: functools.partial(contenders.ours, arguments.implementation)
+    }
+    field |= {name: contenders.peers(platform)[name] for name in arguments.peers}
+    results = {
+        (workload.name, job): compare(workload, job, field, arguments)
+        for workload in WORKLOADS[platform]
+        if workload.name in arguments.workloads
+        for job in arguments.jobs
+    }
+    installed = {d.name: d.version for d in importlib.metadata.distributions()}
+    versions = [
+        f"{n} {installed[n]}" for n in ("jax", "flax", "torch", "onnxruntime") if n in installed
+    ]
+    print(
+        f"{jax.devices()[0].device_kind}, {contenders.processors()} processors, {arguments.dtype}"
+    )
+    print(", ".join(versions))
+    print_details(results)
+    print_summary(results, arguments.workloads, arguments.jobs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,260 @@
+"""Each implementation's form of the three jobs, on the same weights and input.
+
+infer    y
+train    the gradient of sum(y²) in the weights and x
+penalty  the weight gradient of the squared x-gradient of that loss
+"""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxrnn
+from jaxrnn import interop
+
+
+class Unable(Exception):
+    """The contender cannot do this job."""
+
+
+@dataclasses.dataclass
+class Entry:
+    """One job, ready to be timed. `run` waits for its result."""
+
+    run: Callable[[], Any]
+    compile_seconds: float | None = None
+    temporary_bytes: int | None = None
+    batch_major: bool = False
+
+
+# From a network, its input and a job's name.
+Contender = Callable[[Any, jax.Array, str], Entry]
+
+
+def _jax_entry(
+    apply: Callable[[Any, jax.Array], jax.Array], weights: Any, x: Any, job: str
+) -> Entry:
+    def loss(weights: Any, x: jax.Array) -> jax.Array:
+        return jnp.sum(apply(weights, x) ** 2)
+
+    def train(weights: Any, x: jax.Array) -> Any:
+        return jax.grad(loss, (0, 1))(weights, x)[::-1]
+
+    def penalty(weights: Any, x: jax.Array) -> jax.Array:
+        return jnp.sum(jax.grad(loss, 1)(weights, x) ** 2)
+
+    function = {"infer": apply, "train": train, "penalty": jax.grad(penalty)}[job]
+    start = time.perf_counter()
+    compiled: Any = jax.jit(function).lower(weights, x).compile()
+    seconds = time.perf_counter() - start
+    temporary = compiled.memory_analysis().temp_size_in_bytes
+    return Entry(lambda: jax.block_until_ready(compiled(weights, x)), seconds, temporary)
+
+
+def ours(implementation: str | None, network: Any, x: jax.Array, job: str) -> Entry:
+    import _jaxrnn
+
+    def apply(network: Any, x: jax.Array) -> jax.Array:
+        return network(x, time_major=True, implementation=implementation)[0]
+
+    try:
+        entry = _jax_entry(apply, network, x, job)
+    except jaxrnn.UnsupportedError as reason:
+        raise Unable(str(reason)) from None
+    _jaxrnn.take_peak_scratch_bytes()
+    for _ in range(3):  # two kernels may or may not overlap
+        entry.run()
+    entry.temporary_bytes += _jaxrnn.take_peak_scratch_bytes()
+    return entry
+
+
+def _stacked(one_pass: Callable[[Any, jax.Array, bool], jax.Array]) -> Callable[..., jax.Array]:
+    def apply(layers: Any, x: jax.Array) -> jax.Array:
+        for layer in layers:
+            x = jnp.concatenate([one_pass(w, x, bool(d)) for d, w in enumerate(layer)], axis=-1)
+        return x
+
+    return apply
+
+
+def scan(unroll: int, network: Any, x: jax.Array, job: str) -> Entry:
+    """`lax.scan` with the input projection hoisted out of the loop."""
+
+    def lstm(w: Any, x: jax.Array, reverse: bool) -> jax.Array:
+        def step(state: Any, from_x: jax.Array) -> Any:
+            i, f, g, o = jnp.split(from_x + state[0] @ w.w_hh, 4, axis=-1)
+            c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+            h = jax.nn.sigmoid(o) * jnp.tanh(c)
+            return (h, c), h
+
+        zeros = jnp.zeros((x.shape[1], len(w.w_hh)), x.dtype)
+        from_x = x @ w.w_ih + (w.b_ih + w.b_hh)
+        return lax.scan(step, (zeros, zeros), from_x, reverse=reverse, unroll=unroll)[1]
+
+    def gru(w: Any, x: jax.Array, reverse: bool) -> jax.Array:
+        def step(h: jax.Array, from_x: jax.Array) -> Any:
+            x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
+            h_r, h_z, h_n = jnp.split(h @ w.w_hh + w.b_hh, 3, axis=-1)
+            z = jax.nn.sigmoid(x_z + h_z)
+            h = (1 - z) * jnp.tanh(x_n + jax.nn.sigmoid(x_r + h_r) * h_n) + z * h
+            return h, h
+
+        zeros = jnp.zeros((x.shape[1], len(w.w_hh)), x.dtype)
+        return lax.scan(step, zeros, x @ w.w_ih + w.b_ih, reverse=reverse, unroll=unroll)[1]
+
+    one_pass = lstm if isinstance(network, jaxrnn.LSTM) else gru
+    return _jax_entry(_stacked(one_pass), network.layers, x, job)
+
+
+def flax_rnn(network: Any, x: jax.Array, job: str) -> Entry:
+    import flax.linen as nn
+
+    is_lstm, hidden = isinstance(network, jaxrnn.LSTM), len(network.layers[0][0].w_hh)
+
+    def parameters(w: Any) -> dict[str, Any]:
+        gates = "ifgo" if is_lstm else "rzn"
+        parts = (jnp.split(a, len(gates), axis=-1) for a in (w.w_ih, w.w_hh, w.b_ih, w.b_hh))
+        cell = {}
+        for gate, w_ih, w_hh, b_ih, b_hh in zip(gates, *parts, strict=True):
+            cell[f"i{gate}"], cell[f"h{gate}"] = {"kernel": w_ih}, {"kernel": w_hh}
+            if gate == "n":
+                cell["in"]["bias"], cell["hn"]["bias"] = b_ih, b_hh
+            else:
+                cell[f"{'h' if is_lstm else 'i'}{gate}"]["bias"] = b_ih + b_hh
+        return {"params": {"cell": cell}}
+
+    def one_pass(variables: Any, x: jax.Array, reverse: bool) -> Any:
+        cell = (nn.OptimizedLSTMCell if is_lstm else nn.GRUCell)(hidden, param_dtype=x.dtype)
+        return nn.RNN(cell, time_major=True, reverse=reverse, keep_order=True).apply(variables, x)
+
+    layers = [[parameters(w) for w in layer] for layer in network.layers]
+    return _jax_entry(_stacked(one_pass), layers, x, job)
+
+
+def jax_experimental(network: Any, x: jax.Array, job: str) -> Entry:
+    from jax.experimental import rnn
+
+    if not isinstance(network, jaxrnn.LSTM) or x.dtype != jnp.float32 or job == "penalty":
+        raise Unable("it has only the LSTM, float32 and first derivatives")
+    (steps, batch, inputs), layers = x.shape, len(network.layers)
+    h, c = network.initial_state(batch)
+    lengths = jnp.full(batch, steps, jnp.int32)
+
+    def apply(flat: jax.Array, x: jax.Array) -> jax.Array:
+        return rnn.lstm(x, h, c, flat, lengths, inputs, h.shape[-1], layers, 0.0, len(h) > layers)[
+            0
+        ]
+
+    # It is batch-major, and is not charged for the transposes.
+    entry = _jax_entry(apply, interop.to_cudnn(network), x.swapaxes(0, 1), job)
+    entry.batch_major = True
+    return entry
+
+
+def torch_nn(network: Any, x: jax.Array, job: str) -> Entry:
+    import torch
+
+    device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise Unable("this build of torch has no GPU")
+    dtype, layers = getattr(torch, str(x.dtype)), network.layers
+    module = getattr(torch.nn, type(network).__name__)(
+        x.shape[-1], len(layers[0][0].w_hh), len(layers), bidirectional=len(layers[0]) == 2
+    )
+    named = interop.to_torch(network)
+    module.load_state_dict({k: torch.tensor(v.astype("float32")) for k, v in named.items()})
+    module.to(device, dtype).flatten_parameters()
+    weights = list(module.parameters())
+    inputs = torch.tensor(np.asarray(x, "float32"), device=device, dtype=dtype, requires_grad=True)
+
+    def infer() -> Any:
+        with torch.inference_mode():
+            return module(inputs)[0]
+
+    def train() -> Any:
+        return torch.autograd.grad(module(inputs)[0].square().sum(), [inputs, *weights])
+
+    def penalty() -> Any:
+        with torch.backends.cudnn.flags(enabled=False):  # it has no second derivative
+            loss = module(inputs)[0].square().sum()
+            (slope,) = torch.autograd.grad(loss, inputs, create_graph=True)
+            return torch.autograd.grad(slope.square().sum(), weights)
+
+    def run() -> Any:
+        result = {"infer": infer, "train": train, "penalty": penalty}[job]()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return result
+
+    return Entry(run)
+
+
+def onnx_runtime(network: Any, x: jax.Array, job: str) -> Entry:
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    if job != "infer" or x.dtype != jnp.float32:
+        raise Unable("it is timed on float32 inference only")
+    is_lstm, hidden = isinstance(network, jaxrnn.LSTM), len(network.layers[0][0].w_hh)
+    order = [0, 3, 1, 2] if is_lstm else [1, 0, 2]
+
+    def onnx_layout(layer: Any, name: str) -> np.ndarray:
+        gates = [np.split(np.asarray(getattr(w, name)).T, len(order)) for w in layer]
+        return np.stack([np.concatenate([parts[k] for k in order]) for parts in gates])
+
+    nodes, constants = [], {"joined": np.array([0, 0, -1]), "axis": np.array([1])}
+    for n, layer in enumerate(network.layers):
+        constants[f"W{n}"], constants[f"R{n}"] = (onnx_layout(layer, k) for k in ("w_ih", "w_hh"))
+        constants[f"B{n}"] = np.hstack([onnx_layout(layer, k) for k in ("b_ih", "b_hh")])
+        attributes: dict[str, Any] = {} if is_lstm else {"linear_before_reset": 1}
+        attributes["direction"] = "bidirectional" if len(layer) == 2 else "forward"
+        operands, operator = [f"{k}{n}" for k in "xWRB"], type(network).__name__
+        nodes.append(
+            helper.make_node(operator, operands, [f"y{n}"], hidden_size=hidden, **attributes)
+        )
+        if len(layer) == 2:
+            nodes.append(helper.make_node("Transpose", [f"y{n}"], [f"t{n}"], perm=[0, 2, 1, 3]))
+            nodes.append(helper.make_node("Reshape", [f"t{n}", "joined"], [f"x{n + 1}"]))
+        else:
+            nodes.append(helper.make_node("Squeeze", [f"y{n}", "axis"], [f"x{n + 1}"]))
+    graph = helper.make_graph(
+        nodes,
+        "rnn",
+        [helper.make_tensor_value_info("x0", TensorProto.FLOAT, x.shape)],
+        [helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(array, name) for name, array in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.intra_op_num_threads = processors()
+    start = time.perf_counter()
+    runtime = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    feed = {"x0": np.asarray(x)}
+    return Entry(lambda: runtime.run(None, feed), time.perf_counter() - start)
+
+
+def processors() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def peers(platform: str) -> dict[str, Contender]:
+    everywhere: dict[str, Contender] = {
+        "scan": functools.partial(scan, 1),
+        "scan unroll=8": functools.partial(scan, 8),
+        "flax": flax_rnn,
+        "torch": torch_nn,
+    }
+    if platform == "cpu":
+        return everywhere | {"onnxruntime": onnx_runtime}
+    return everywhere | {"jax.experimental.rnn": jax_experimental}

@@ -1,0 +1,50 @@
+"""Timing, and the check that the contenders compute the same thing."""
+
+import statistics
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.contenders import Entry
+
+# Each library's idle threads spin for a while, and must stop before the next one is timed.
+_SETTLING_SECONDS = 0.1
+_LEAST_CALLS = 3
+
+
+def median_seconds(entries: dict[str, Entry], rounds: int, seconds: float) -> dict[str, float]:
+    """The contenders take turns, so that a drift in the machine's speed reaches all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in entries}
+    for _ in range(rounds):
+        for name, entry in entries.items():
+            time.sleep(_SETTLING_SECONDS)
+            entry.run()  # wakes its threads and fills the caches
+            calls, deadline = 0, time.perf_counter() + seconds / rounds
+            while calls < _LEAST_CALLS or time.perf_counter() < deadline:
+                start = time.perf_counter()
+                entry.run()
+                samples[name].append(time.perf_counter() - start)
+                calls += 1
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def disagreement(entry: Entry, other: Entry, job: str) -> float:
+    """The relative distance between two results: `y`, or the gradient of `x`.
+
+    A penalty's result is laid out as each library's weights are, so its largest element is used.
+    """
+
+    def comparable(entry: Entry) -> np.ndarray:
+        arrays = [_as_numpy(leaf) for leaf in jax.tree.leaves(entry.run())]
+        if job == "penalty":
+            return np.max([np.abs(array).max() for array in arrays])
+        return arrays[0].swapaxes(0, 1) if entry.batch_major else arrays[0]
+
+    a, b = comparable(entry), comparable(other)
+    return float(np.linalg.norm(a - b) / np.linalg.norm(b))
+
+
+def _as_numpy(array: Any) -> np.ndarray:
+    return np.asarray(array.float().cpu() if hasattr(array, "cpu") else array, "float64")
