@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "cpu/instruction_sets.h"
+#include "cpu/scratch.h"
 #include "cpu/sweeps.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -185,7 +186,9 @@ void RunTyped(Cell cell, Kind kind, bool reverse, const Sizes& n, const Buffers&
     sweep.values[i] = data(buffers.values[i]);
     sweep.ports[i] = kind == Kind::kForward ? sweep.values[i] : data(buffers.ports[i]);
     sweep.results[i] = data(buffers.results[i]);
-    if (n.batch == 0 && sweep.results[i]) {  // a weight gradient is then an empty sum
+    if (!sweep.results[i]) continue;
+    PreferHugePages(sweep.results[i], buffers.results[i]->size_bytes());
+    if (n.batch == 0) {  // a weight gradient is then an empty sum
       std::fill_n(sweep.results[i], buffers.results[i]->element_count(), T(0));
     }
   }

@@ -7,9 +7,11 @@
 namespace jaxrnn::cpu {
 namespace {
 
-// A panel is a few adjacent strips of `right`. This many of its rows stay in L1 while every
-// tile of rows of `left` passes over them.
-constexpr int64_t kDepthBlock = 128;
+// A panel is a few adjacent strips of `right`. One depth block of it stays in L1 while a block of
+// rows of `left` passes over it, tile by tile, and a block of strips stays in L2.
+constexpr int64_t kDepthBlock = JAXRNN_VECTOR_BYTES > 32 ? 128 : 256;
+constexpr int64_t kRowBlock = 32;
+constexpr int64_t kStripBlock = 24;
 constexpr int kWidestPanel = 8;
 
 // The most rows whose sums fit in registers beside the operands.
@@ -78,6 +80,7 @@ __attribute__((noinline)) void Tile(const Product<T>& p, int64_t first_row) {
   JAXRNN_UNROLL for (int i = 0; i < kRows; ++i) {
     JAXRNN_UNROLL for (int j = 0; j < kStrips; ++j) sums[i][j] = Vector<T>{};
   }
+#pragma GCC unroll 4
   for (int64_t k = 0; k < depth; ++k, left += depth_stride, right += lanes) {
     // Whichever operand is narrower waits in registers while the other passes through one.
     if constexpr (kRows >= kStrips) {
@@ -155,32 +158,60 @@ constexpr int64_t PanelStrips(int64_t rows, int64_t strips_left) {
   return Min(strips_left, rows <= MostRows(4) || strips_left == 4 ? 4 : 3);
 }
 
+// A product that fits the caches: at most one block in each direction, with `right` packed.
+template <typename T>
+void Block(const Product<T>& block) {
+  constexpr int64_t lanes = kLanes<T>;
+  Product<T> p = block;
+  for (int64_t column = 0; column < block.columns; column += p.columns) {
+    const int64_t strips = PanelStrips(block.rows, (block.columns - column + lanes - 1) / lanes);
+    p.columns = Min(strips * lanes, block.columns - column);
+    p.out = block.out + column;
+    p.initial = block.initial ? block.initial + column : nullptr;
+    p.packed.data = block.packed.data + column / lanes * block.packed.strip_stride;
+    p.left.column_stride == 1 ? Panel<T, false>(p, strips) : Panel<T, true>(p, strips);
+  }
+}
+
+// Copies a block of a transposed `left` together: its columns lie far apart, often in one cache set.
+template <typename T>
+Matrix<T> Gather(Matrix<T> left, int64_t rows, int64_t depth, T* to) {
+  for (int64_t k = 0; k < depth; ++k) {
+    const T* from = left.data + k * left.column_stride;
+    Elementwise<T>(rows, [&](auto at) { at.Set(to + k * kRowBlock, at[from]); });
+  }
+  return {to, 1, kRowBlock};
+}
+
 template <typename T>
 void Multiply(const Product<T>& whole) {
-  constexpr int64_t lanes = kLanes<T>;
-  constexpr int64_t own_stride = (kDepthBlock + 1) * lanes;
-  alignas(64) T own_strips[kWidestPanel * own_stride];
+  constexpr int64_t lanes = kLanes<T>, own_stride = kDepthBlock * lanes + 64 / sizeof(T);
+  alignas(64) T own_right[kStripBlock * own_stride];
+  alignas(64) T own_left[kDepthBlock * kRowBlock];
 
   Product<T> p = whole;
   for (int64_t column = 0; column < whole.columns; column += p.columns) {
-    const int64_t strips = PanelStrips(whole.rows, (whole.columns - column + lanes - 1) / lanes);
-    p.columns = Min(strips * lanes, whole.columns - column);
-    p.out = whole.out + column;
-    p.initial = whole.initial ? whole.initial + column : nullptr;
-    p.initial_stride = whole.initial_stride;
-    for (int64_t k = 0; k < whole.depth; k += kDepthBlock) {
+    p.columns = Min(kStripBlock * lanes, whole.columns - column);
+    for (int64_t k = 0; k < whole.depth; k += p.depth) {
       p.depth = Min(kDepthBlock, whole.depth - k);
-      p.left.data = whole.left.data + k * whole.left.column_stride;
       if (whole.packed.data) {
         p.packed.data = whole.packed.data + column / lanes * whole.packed.strip_stride + k * lanes;
       } else {
         p.right.data = whole.right.data + k * p.right.row_stride + column * p.right.column_stride;
-        Pack(p.right, p.depth, p.columns, own_strips, own_stride);
-        p.packed = {own_strips, own_stride};
+        Pack(p.right, p.depth, p.columns, own_right, own_stride);
+        p.packed = {own_right, own_stride};
       }
-      p.left.column_stride == 1 ? Panel<T, false>(p, strips) : Panel<T, true>(p, strips);
-      p.initial = p.out;
-      p.initial_stride = p.out_stride;
+      for (int64_t row = 0; row < whole.rows; row += p.rows) {
+        p.rows = Min(kRowBlock, whole.rows - row);
+        p.out = whole.out + row * p.out_stride + column;
+        p.initial = k ? p.out : nullptr;
+        p.initial_stride = k ? p.out_stride : whole.initial_stride;
+        if (!k && whole.initial) p.initial = whole.initial + row * p.initial_stride + column;
+        p.left = whole.left;
+        p.left.data += row * p.left.row_stride + k * p.left.column_stride;
+        if (p.left.column_stride > kRowBlock) p.left = Gather(p.left, p.rows, p.depth, own_left);
+        Block(p);
+      }
     }
   }
 }

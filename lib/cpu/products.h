@@ -27,7 +27,7 @@ inline Range Share(int64_t total, int64_t unit, int64_t parts, int64_t index) {
           std::min(total, units * (index + 1) / parts * unit)};
 }
 
-// A matrix `[depth, columns]` that a sweep multiplies by `uses` times.
+// A matrix `[depth, columns]`. Unless it is packed here, each product packs it again.
 template <typename T>
 class Weights {
  public:
@@ -38,11 +38,11 @@ class Weights {
         columns_(columns),
         strips_(CeilDiv(columns, kernels.lanes), pack ? depth * kernels.lanes : 0) {
     if (!pack) return;
-    const int64_t block = 16 * kernels.lanes;
+    const int64_t strips_per_task = 16, block = strips_per_task * kernels.lanes;
     team.ForEach(CeilDiv(columns, block), [&](int64_t task) {
       Matrix<T> part = matrix;
       part.data += task * block * matrix.column_stride;
-      kernels.pack(part, depth, std::min(block, columns - task * block), strips_[task * 16],
+      kernels.pack(part, depth, std::min(block, columns - task * block), strips_[task * strips_per_task],
                    strips_.stride());
     });
   }

@@ -44,6 +44,10 @@ class ScratchRows {
   ScratchBytes bytes_;
 };
 
+// Asks for huge pages where the memory is large enough, as NumPy does. The allocator maps large
+// blocks afresh for every call, and faulting them in by small pages can cost a fifth of a call.
+void PreferHugePages(void* data, size_t size);
+
 // The most scratch held at once since the last call of this function, for the benchmark.
 size_t TakePeakScratchBytes();
 

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 #include <new>
 
 #include "cpu/flush_subnormals.h"
@@ -16,20 +15,18 @@
 namespace jaxrnn::cpu {
 namespace {
 
-int64_t Env(const char* n, int64_t d) { auto v = getenv(n); return v ? atol(v) : d; }
-
 // How one group's work is divided.
 struct Plan {
   Plan(const Sizes& n, int64_t element_bytes, int64_t threads) {
     // Enough rows for an efficient product, yet enough chunks to overlap. The thread count stays
     // out of it, because the chunks set the order of the weight gradients' sums.
-    const int64_t chunk_rows = std::clamp<int64_t>(n.steps * n.batch / 8, 32, Env("CR", 128));
+    const int64_t chunk_rows = std::clamp<int64_t>(n.steps * n.batch / 8, 32, 128);
     chunk_steps = std::clamp<int64_t>(chunk_rows / n.batch, 1, n.steps);
     chunks = CeilDiv(n.steps, chunk_steps);
 
     // A thread with rows of its own never waits within a chunk, but reads all of w_hh at every
     // step. Where that outgrows its cache and few rows share the reading, the columns are split.
-    const int64_t kCacheBytes = Env("CB", 512 << 10), kRowsToHideMemory = Env("RH", 16);
+    constexpr int64_t kCacheBytes = 512 << 10, kRowsToHideMemory = 8;
     const bool outgrows_cache = n.hidden * n.columns * element_bytes > kCacheBytes;
     split_columns = threads > 1 && outgrows_cache && n.batch < kRowsToHideMemory * threads;
     row_slices = std::clamp<int64_t>(n.batch / kRowUnit, 1, threads);

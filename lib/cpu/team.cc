@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <thread>
 #include <vector>
 
@@ -15,18 +16,18 @@
 namespace jaxrnn::cpu {
 namespace {
 
+// A long wait means that the other thread has lost its processor. Only sleeping offers it this one.
 template <typename Condition>
 void SpinUntil(Condition holds) {
-  constexpr int kSpinsBeforeYielding = 1000;
-  for (int spins = 0; !holds();) {
-    if (spins == kSpinsBeforeYielding) {
-      std::this_thread::yield();
-      continue;
-    }
-    ++spins;
+  using namespace std::chrono_literals;
+  if (holds()) return;
+  const auto patience = std::chrono::steady_clock::now() + 150us;
+  for (int64_t spins = 1; !holds(); ++spins) {
 #ifdef __x86_64__
     _mm_pause();
 #endif
+    if (spins % 256 != 0) continue;
+    while (std::chrono::steady_clock::now() > patience && !holds()) std::this_thread::sleep_for(20us);
   }
 }
 
