@@ -39,7 +39,7 @@ def parse_arguments(platform: str) -> argparse.Namespace:
         parser.add_argument(option, nargs="+", choices=choices, default=choices)
     parser.add_argument("--implementation", help="jaxrnn's; by default its own choice")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
+    parser.add_argument("--rounds", type=int, default=8, help="turns that each contender takes")
     parser.add_argument("--seconds", type=float, default=1.5, help="for one contender and job")
     arguments = parser.parse_args()
     if arguments.rounds < 1:

@@ -11,22 +11,30 @@ from benchmarks.contenders import Entry
 
 # Each library's idle threads spin for a while, and must stop before the next one is timed.
 _SETTLING_SECONDS = 0.1
-_LEAST_CALLS = 3
+_LEAST_CALLS = 2
+_HOPELESS = 2.5
 
 
 def median_seconds(entries: dict[str, Entry], rounds: int, seconds: float) -> dict[str, float]:
-    """The contenders take turns, so that a drift in the machine's speed reaches all alike."""
+    """The contenders take turns, so that a drift in the machine's speed reaches all alike.
+
+    The first entry is ours. A peer whose best call is far behind another's median takes no more
+    turns, since it cannot be the fastest.
+    """
     samples: dict[str, list[float]] = {name: [] for name in entries}
+    ours, *peers = entries
     for _ in range(rounds):
-        for name, entry in entries.items():
+        for name in (ours, *peers):
             time.sleep(_SETTLING_SECONDS)
-            entry.run()  # wakes its threads and fills the caches
+            entries[name].run()  # wakes its threads and fills the caches
             calls, deadline = 0, time.perf_counter() + seconds / rounds
             while calls < _LEAST_CALLS or time.perf_counter() < deadline:
                 start = time.perf_counter()
-                entry.run()
+                entries[name].run()
                 samples[name].append(time.perf_counter() - start)
                 calls += 1
+        best = min((statistics.median(samples[name]) for name in peers), default=0)
+        peers = [name for name in peers if min(samples[name]) < _HOPELESS * best]
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

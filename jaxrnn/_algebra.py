@@ -37,6 +37,7 @@ class Cell(abc.ABC):
     states: tuple[str, ...] = ("h",)
     sums: tuple[str, ...] = ("z",)  # the input's product enters the first, the state's the last
     saved: tuple[str, ...] = ("gates",)
+    reads: tuple[str, ...]  # the values of a whole pass in which `tangent` has a derivative
 
     @abc.abstractmethod
     def forward(self, v: Arrays) -> Arrays:
@@ -59,6 +60,7 @@ class LSTMCell(Cell):
     """Saves i, f, g and o."""
 
     states = ("h", "c")
+    reads = ("gates", "c", "c0")
 
     def forward(self, v: Arrays) -> Arrays:
         i, f, g, o = split(v["z"], 4)
@@ -98,6 +100,7 @@ class GRUCell(Cell):
     """Saves r, the update gate u, n, and the n part of `q`."""
 
     sums = ("z", "q")
+    reads = ("gates", "h", "h0")
 
     def forward(self, v: Arrays) -> Arrays:
         (z_r, z_u, z_n), (q_r, q_u, q_n) = split(v["z"], 3), split(v["q"], 3)
@@ -131,6 +134,7 @@ class TanhCell(Cell):
     """Saves nothing: the slope follows from `h`."""
 
     saved = ()
+    reads = ("h",)
 
     def forward(self, v: Arrays) -> Arrays:
         return {"h": jnp.tanh(v["z"])}
@@ -146,6 +150,7 @@ class ReluCell(Cell):
     """Saves nothing. The slope at zero is zero, as in `jax.nn.relu`."""
 
     saved = ()
+    reads = ()
 
     def forward(self, v: Arrays) -> Arrays:
         return {"h": jax.nn.relu(v["z"])}

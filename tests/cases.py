@@ -49,7 +49,16 @@ class Case(NamedTuple):
 
 
 def case(
-    cell, batch=3, steps=5, inputs=4, hidden=7, layers=1, directions=1, dtype="float32", seed=0, **kw
+    cell,
+    batch=3,
+    steps=5,
+    inputs=4,
+    hidden=7,
+    layers=1,
+    directions=1,
+    dtype="float32",
+    seed=0,
+    **kw,
 ):
     """Unequal sizes, with random biases and states, as NumPy arrays."""
     rng = np.random.default_rng(seed)
@@ -68,14 +77,15 @@ def cast(tree, dtype):
 
 
 def random_like(tree, seed=1):
+    """Multiples of 1/32, which every float type holds exactly."""
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda a: rng.normal(size=a.shape).astype(a.dtype), tree)
+    return jax.tree.map(lambda a: (rng.integers(-64, 65, a.shape) / 32).astype(a.dtype), tree)
 
 
-def score(outputs):
-    """A loss with curvature, in which no two elements count alike."""
+def score(outputs, xp=jnp):
+    """A loss with curvature, in which each element counts differently. `xp` is a NumPy."""
     phases = random_like(outputs)
-    return sum(jax.tree.leaves(jax.tree.map(lambda a, p: jnp.cos(a + p).sum(), outputs, phases)))
+    return sum(jax.tree.leaves(jax.tree.map(lambda a, p: xp.sum(xp.cos(a + p)), outputs, phases)))
 
 
 def assert_close(got, want, tolerance=2e-5):

@@ -1,10 +1,13 @@
-"""The networks as plain loops over rows, episodes and steps, on PyTorch-named weights."""
+"""The networks as plain NumPy loops over rows, episodes and steps, on PyTorch-named weights.
+
+Autograd differentiates them, so neither the values nor the derivatives owe anything to JAX.
+"""
 
 import functools
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+import autograd
+import autograd.numpy as np
+from jax import tree
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 TAILS = ("", "_reverse")
@@ -32,43 +35,48 @@ def random_weights(
 
 
 def logistic(z):
-    return 1 / (1 + jnp.exp(-z))
+    return 1 / (1 + np.exp(-z))
 
 
-@functools.partial(
-    jax.jit, static_argnames=("cell", "activation", "gate_activation", "gate_clip", "reset_after")
-)
+def relu(z):
+    return z * (z > 0)
+
+
 def step(
-    cell, w, x, state, activation=jnp.tanh, gate_activation=logistic, gate_clip=None, reset_after=True
+    cell,
+    w,
+    x,
+    state,
+    activation=np.tanh,
+    gate_activation=logistic,
+    gate_clip=None,
+    reset_after=True,
 ):
-    def part(k, name, vector):
-        def rows(array):
-            return jnp.split(array, GATES[cell])[k]
-
-        bias = rows(w[f"bias_{name}"]) if f"bias_{name}" in w else 0
-        return rows(w[f"weight_{name}"]) @ vector + bias
-
-    def total(k):
-        return part(k, "ih", x) + part(k, "hh", state[0])
+    def affine(name, vector):
+        return np.reshape(
+            np.dot(w[f"weight_{name}"], vector) + w.get(f"bias_{name}", 0), (GATES[cell], -1)
+        )
 
     def bounded(z):
-        return z if gate_clip is None else jnp.minimum(jnp.maximum(z, -gate_clip), gate_clip)
+        return z if gate_clip is None else np.clip(z, -gate_clip, gate_clip)
 
     def gate(z):
         return gate_activation(bounded(z))
 
+    from_x, from_h = affine("ih", x), affine("hh", state[0])
+    total = from_x + from_h
     if cell == "lstm":
         peep = w.get("peepholes", (0, 0, 0))
-        keep, write = gate(total(1) + peep[1] * state[1]), gate(total(0) + peep[0] * state[1])
-        c = keep * state[1] + write * activation(bounded(total(2)))
-        h = gate(total(3) + peep[2] * c) * activation(c)
-        return (w["weight_hr"] @ h if "weight_hr" in w else h), c
+        keep, write = gate(total[1] + peep[1] * state[1]), gate(total[0] + peep[0] * state[1])
+        c = keep * state[1] + write * activation(bounded(total[2]))
+        h = gate(total[3] + peep[2] * c) * activation(c)
+        return (np.dot(w["weight_hr"], h) if "weight_hr" in w else h), c
     if cell == "gru":
-        (h,), r, z = state, gate(total(0)), gate(total(1))
-        recurrent = r * part(2, "hh", h) if reset_after else part(2, "hh", r * h)
-        n = activation(bounded(part(2, "ih", x) + recurrent))
+        (h,), r, z = state, gate(total[0]), gate(total[1])
+        recurrent = r * from_h[2] if reset_after else affine("hh", r * h)[2]
+        n = activation(bounded(from_x[2] + recurrent))
         return (n + z * (h - n),)
-    return ((jax.nn.relu if cell == "relu" else activation)(bounded(total(0))),)
+    return ((relu if cell == "relu" else activation)(bounded(total[0])),)
 
 
 def episodes(valid, resets):
@@ -85,36 +93,52 @@ def run_row(advance, x, state, valid, resets, backward):
     order = episodes(valid, resets)
     if backward:
         order = [steps[::-1] for steps in order[::-1] if steps]
-    y = [jnp.zeros_like(state[0])] * len(x)
+    zeros = [np.zeros(part.shape) for part in state]
+    y = zeros[:1] * len(x)
     for n, steps in enumerate(order):
-        if n:
-            state = tuple(map(jnp.zeros_like, state))
+        state = zeros if n else state
         for t in steps:
             state = advance(x[t], state)
             y[t] = state[0]
-    return jnp.stack(y), state
+    return np.stack(y), *state
 
 
 def run(cell, weights, x, state, valid=None, resets=None, reverse=False, **formula):
-    """`x` is [B, T, I]; `valid` and `resets` are concrete booleans [B, T]."""
+    """`x` is [B, T, I]; `valid` and `resets` are booleans [B, T]."""
     valid = np.ones(x.shape[:2], bool) if valid is None else valid
     resets = np.zeros(x.shape[:2], bool) if resets is None else resets
     first = state if cell == "lstm" else (state,)
-    directions = 2 if "weight_hh_l0_reverse" in weights else 1
-    last, outputs = [], []
-    for index in range(len(first[0])):
-        layer, direction = divmod(index, directions)
-        suffix = f"_l{layer}{TAILS[direction]}"
-        own = {k.removesuffix(suffix): v for k, v in weights.items() if k.endswith(suffix)}
-        advance = functools.partial(step, cell, own, **formula)
-        rows = [
-            run_row(advance, x[b], [p[index, b] for p in first], *flags, reverse or direction)
-            for b, flags in enumerate(zip(valid, resets, strict=True))
-        ]
-        y, final = jax.tree.map(lambda *a: jnp.stack(a), *[(y, tuple(s)) for y, s in rows])
-        last.append(final)
-        outputs.append(y)
-        if direction == directions - 1:
-            x, outputs = jnp.concatenate(outputs, axis=-1), []
-    last = jax.tree.map(lambda *a: jnp.stack(a), *last)
-    return x, (last if cell == "lstm" else last[0])
+    directions, last = 2 if "weight_hh_l0_reverse" in weights else 1, []
+    for layer in range(len(first[0]) // directions):
+        outputs = []
+        for direction in range(directions):
+            suffix = f"_l{layer}{TAILS[direction]}"
+            own = {k.removesuffix(suffix): v for k, v in weights.items() if k.endswith(suffix)}
+            advance = functools.partial(step, cell, own, **formula)
+            rows = [
+                run_row(
+                    advance, x[b], [p[len(last), b] for p in first], *flags, reverse or direction
+                )
+                for b, flags in enumerate(zip(valid, resets, strict=True))
+            ]
+            y, *final = map(np.stack, zip(*rows, strict=True))
+            outputs.append(y)
+            last.append(final)
+        x = np.concatenate(outputs, axis=-1)
+    state = tuple(map(np.stack, zip(*last, strict=True)))
+    return x, (state if cell == "lstm" else state[0])
+
+
+def inner(a, b):
+    return sum(np.sum(p * q) for p, q in zip(tree.leaves(a), tree.leaves(b), strict=True))
+
+
+def gradient(loss, *args):
+    """In all the arguments, which may be pytrees. It nests to any order."""
+    leaves, structure = tree.flatten(args)
+    flat = autograd.grad(lambda *a: loss(*structure.unflatten(a)), tuple(range(len(leaves))))
+    return structure.unflatten(list(flat(*leaves)))
+
+
+def with_gradients(function, args, cotangents):
+    return function(*args), gradient(lambda *a: inner(function(*a), cotangents), *args)

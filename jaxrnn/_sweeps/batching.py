@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jaxrnn._sweeps import stages
-from jaxrnn._sweeps.ports import PARAMETERS, SEQUENCES, Sweep
+from jaxrnn._sweeps import second_order, stages
+from jaxrnn._sweeps.ports import PARAMETERS, SEQUENCES, Sweep, SweepFunction, group_rank
 from jaxrnn._sweeps.primitives import PRIMITIVES, bind
 
 
@@ -31,16 +31,23 @@ def _batch(
     if all(dim is None for dim in dims):
         return call(operands), [None] * len(sweep.results)
 
+    def mapped(function: SweepFunction) -> tuple[list[jax.Array], list[int | None]]:
+        results = jax.vmap(function, sweep.named(dims))(*sweep.named(operands))
+        return [results[name] for name in sweep.results], [0] * len(sweep.results)
+
+    if second_order.is_extended(sweep):
+        return mapped(functools.partial(second_order.expand, sweep))
+
     value_dims, _ = sweep.named(dims)
     if any(value_dims.get(name) is not None for name in PARAMETERS):
         return call(list(map(in_front, operands, dims))), [0] * len(sweep.results)
 
     if PARAMETERS & {*sweep.ports, *sweep.results}:
         # Per-example gradients: the rows share one sweep, and only the products stay apart.
-        split = jax.vmap(functools.partial(_with_parameters_outside, sweep), tuple(dims))
-        return split(*operands), [0] * len(sweep.results)
+        run = functools.partial(bind, sweep)
+        return mapped(functools.partial(stages.project_outside, sweep, PARAMETERS, run))
 
-    groups = operands[sweep.values.index("w_hh")].ndim - 2
+    groups = group_rank(sweep.named(operands)[0])
 
     def row_axis(name: str) -> int:
         return groups + (name in SEQUENCES)
@@ -50,10 +57,3 @@ def _batch(
         for name, array, dim in zip(sweep.values + sweep.ports, operands, dims, strict=True)
     ]
     return call(moved), [row_axis(name) for name in sweep.results]
-
-
-def _with_parameters_outside(sweep: Sweep, *operands: jax.Array) -> list[jax.Array]:
-    results = stages.project_outside(
-        sweep, PARAMETERS, functools.partial(bind, sweep), *sweep.named(operands)
-    )
-    return [results[name] for name in sweep.results]

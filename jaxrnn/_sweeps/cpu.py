@@ -1,30 +1,36 @@
 """The sweeps as custom calls to the CPU kernels in `lib/cpu`."""
 
+import functools
+from typing import Any
+
 import jax
 
-from jaxrnn._algebra import Arrays
-from jaxrnn._sweeps import stages
-from jaxrnn._sweeps.ports import PARAMETERS, Sweep, result_shape
+from jaxrnn._sweeps import second_order, stages
+from jaxrnn._sweeps.ports import MOVED, PARAMETERS, Sweep, SweepFunction
+from jaxrnn._sweeps.primitives import bind
 
 
-def run(sweep: Sweep, values: Arrays, ports: Arrays) -> Arrays:
-    def kernel(values: Arrays, ports: Arrays, results: tuple[str, ...]) -> Arrays:
-        dtype = values["x"].dtype
-        call = jax.ffi.ffi_call(
-            f"jaxrnn_{sweep.config.cell}_{sweep.kind}_v1",
-            [jax.ShapeDtypeStruct(result_shape(name, values), dtype) for name in results],
-        )
-        prefix = "" if sweep.kind == "forward" else "d"
-        outputs = call(
-            *values.values(),
-            *ports.values(),
-            operands=" ".join([*values, *(prefix + name for name in ports)]),
-            results=" ".join(prefix + name for name in results),
-            reverse=sweep.config.reverse,
-        )
-        return dict(zip(results, outputs, strict=True))
+def simplification(sweep: Sweep) -> SweepFunction | None:
+    """The sweep in terms of simpler ones, if it has ports that only forward mode uses."""
+    moves_weights = sweep.kind == "tangent" and PARAMETERS & set(sweep.ports)
+    lacks_kernel = sweep.kind == "tangent" and "gates" in sweep.results
+    lacks_kernel = lacks_kernel or any(name.startswith(MOVED) for name in sweep.ports)
+    if second_order.is_extended(sweep) and (moves_weights or lacks_kernel):
+        return functools.partial(second_order.expand, sweep)
+    if moves_weights:
+        run = functools.partial(bind, sweep)
+        return functools.partial(stages.project_outside, sweep, PARAMETERS, run)
+    return None
 
-    if sweep.kind == "tangent":
-        # Only forward mode has tangents of the parameters, so the kernel does without them.
-        return stages.project_outside(sweep, PARAMETERS, kernel, values, ports)
-    return kernel(values, ports, sweep.results)
+
+def lower(context: Any, *operands: Any, sweep: Sweep) -> Any:
+    def tagged(name: str) -> str:
+        return name if sweep.kind == "forward" or name.startswith(MOVED) else f"d{name}"
+
+    return jax.ffi.ffi_lowering(f"jaxrnn_{sweep.config.cell}_{sweep.kind}_v1")(
+        context,
+        *operands,
+        operands=" ".join([*sweep.values, *map(tagged, sweep.ports)]),
+        results=" ".join(map(tagged, sweep.results)),
+        reverse=sweep.config.reverse,
+    )

@@ -6,7 +6,6 @@ swaps tangent and adjoint.
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +13,10 @@ import jax
 from jax.interpreters import ad
 
 from jaxrnn._algebra import Arrays
-from jaxrnn._sweeps import stages
-from jaxrnn._sweeps.ports import Config, Sweep, per_group
+from jaxrnn._sweeps import second_order
+from jaxrnn._sweeps.ports import BAR, MOVED, Sweep
 from jaxrnn._sweeps.primitives import bind, forward_p, linear_p
-
-# The ports that a linear sweep combines with its values on their way in or out.
-_WEIGHTED_PORTS = ("x", "w_ih", "w_hh", "h0", "c0")
+from jaxrnn._sweeps.stages import add, pick
 
 
 def register() -> None:
@@ -33,22 +30,23 @@ def _nonzero(tangents: dict[str, Any]) -> Arrays:
 
 
 def _in_order(sweep: Sweep, primals: Arrays, tangents: Arrays) -> tuple[list[Any], list[Any]]:
-    return [primals[name] for name in sweep.results], [tangents[name] for name in sweep.results]
+    def tangent(name: str) -> Any:
+        return tangents.get(name, ad.Zero(jax.typeof(primals[name]).to_tangent_aval()))
+
+    return [primals[name] for name in sweep.results], list(map(tangent, sweep.results))
 
 
 def _forward_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, sweep: Sweep
 ) -> tuple[list[Any], list[Any]]:
-    cell = sweep.config.algebra
+    saved = sweep.config.algebra.saved + sweep.config.algebra.states
     operands, _ = sweep.named(primals)
-    outputs = bind(sweep, operands, {}, {*sweep.results, *cell.saved, *cell.states})
+    outputs = bind(sweep, operands, {}, sweep.results + saved)
     values = {name: array for name, array in operands.items() if not name.startswith("b_")}
-    values |= stages.pick(outputs, cell.saved + cell.states)
-    wants_saved = any(name in sweep.results for name in cell.saved)
-    wanted = (set(sweep.results) - set(cell.saved)) | set(cell.sums if wants_saved else ())
+    ports = _nonzero(sweep.named(tangents)[0])
     tangent_sweep = dataclasses.replace(sweep, kind="tangent")
-    d = bind(tangent_sweep, values, _nonzero(sweep.named(tangents)[0]), wanted)
-    return _in_order(sweep, outputs, d | cell.saved_tangent(values, d) if wants_saved else d)
+    d = bind(tangent_sweep, values | pick(outputs, saved), ports, sweep.results)
+    return _in_order(sweep, outputs, d)
 
 
 def _linear_jvp(
@@ -56,42 +54,40 @@ def _linear_jvp(
 ) -> tuple[list[Any], list[Any]]:
     values, ports = sweep.named(primals)
     d_values, d_ports = map(_nonzero, sweep.named(tangents))
-    if not d_values:
-        outputs = bind(sweep, values, ports, sweep.results)
-        return _in_order(sweep, outputs, bind(sweep, values, d_ports, sweep.results))
+    if d_values and second_order.is_extended(sweep):
+        outputs, d = jax.jvp(
+            lambda v, p: second_order.expand(sweep, values | v, ports | p),
+            (pick(values, d_values), pick(ports, d_ports)),
+            (d_values, d_ports),
+        )
+        return _in_order(sweep, outputs, d)
 
-    config = sweep.config
-    unknowns = config.algebra.sums + config.algebra.states
+    config, is_adjoint = sweep.config, sweep.kind == "adjoint"
+    read = second_order.values_read(config, sweep.results if is_adjoint else sweep.ports)
+    d_values = pick(d_values, sorted(read))
+    unknowns = config.algebra.sums + config.algebra.states if d_values else ()
     outputs = bind(sweep, values, ports, sweep.results + unknowns)
-    solution = stages.pick(outputs, unknowns)
-
-    def terms(moving: Arrays) -> tuple[Arrays, Arrays]:
-        """What depends on the values: terms inside the recurrence, and terms of the results."""
-        if sweep.kind == "adjoint":
-            weighted = [name for name in sweep.results if name in _WEIGHTED_PORTS]
-            examples = solution, stages.zero_ports(values, weighted)
-            right_hand_side = functools.partial(_right_hand_side, config, values | moving)
-            return stages.transposed(right_hand_side, examples, solution)
-        weighted_ports = stages.pick(ports, _WEIGHTED_PORTS)
-        return _right_hand_side(config, values | moving, solution, weighted_ports), {}
-
-    _, (injected, direct) = jax.jvp(terms, (stages.pick(values, d_values),), (d_values,))
-    d = bind(sweep, values, stages.add(d_ports, injected), sweep.results)
-    return _in_order(sweep, outputs, stages.add(d, direct))
-
-
-def _right_hand_side(config: Config, values: Arrays, solution: Arrays, ports: Arrays) -> Arrays:
-    def one_group(values: Arrays, both: Arrays) -> Arrays:
-        solved, given = stages.pick(both, solution), stages.pick(both, ports)
-        return stages.right_hand_side(config, values, solved, given)
-
-    return per_group(one_group)(values, solution | ports)
+    solution = pick(outputs, unknowns)
+    if is_adjoint:
+        values |= {BAR + name: array for name, array in solution.items()}
+        d_ports |= {MOVED + name: tangent for name, tangent in d_values.items()}
+    elif d_values:
+        _, injected = jax.jvp(
+            lambda moving: second_order.right_hand_side(config, values | moving, solution, ports),
+            (pick(values, d_values),),
+            (d_values,),
+        )
+        d_ports = add(d_ports, injected)
+    return _in_order(sweep, outputs, bind(sweep, values, d_ports, sweep.results) if d_ports else {})
 
 
 def _linear_transpose(cotangents: Sequence[Any], *operands: Any, sweep: Sweep) -> list[Any]:
     values, ports = sweep.named(operands)
     wanted = [name for name, port in ports.items() if ad.is_undefined_primal(port)]
     given = _nonzero(dict(zip(sweep.results, cotangents, strict=True)))
+    if sweep.kind == "adjoint":  # a zero cotangent of a result leaves some values unread
+        read = {MOVED + name for name in second_order.values_read(sweep.config, given)}
+        wanted = [name for name in wanted if name in read or not name.startswith(MOVED)]
     transpose = dataclasses.replace(sweep, kind="tangent" if sweep.kind == "adjoint" else "adjoint")
     results = bind(transpose, values, given, wanted) if given and wanted else {}
     return [None] * len(values) + [results.get(name) for name in ports]

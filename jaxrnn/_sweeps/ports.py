@@ -13,7 +13,7 @@ there. `_algebra` explains those three.
 The linear sweeps take *values*, which fix the linear map, and *ports*, which it maps. The tangent
 sweep maps tangents of the forward sweep's operands, and terms added to z, q, h and c at each step,
 to the tangents of z, q, h, c, h_last and c_last. The adjoint sweep is its transpose. Every port is
-optional, so no zeros are ever built.
+optional, so no zeros are ever built. `second_order` adds a few more.
 """
 
 import dataclasses
@@ -26,6 +26,8 @@ from jaxrnn._algebra import CELLS, Arrays, Cell
 
 PARAMETERS = frozenset({"w_ih", "w_hh", "b_z", "b_q"})
 SEQUENCES = frozenset({"x", "z", "q", "gates", "h", "c", "flags"})
+# Prefixes of further names, each shaped like the name that follows it.
+BAR, MOVED = "bar_", "moved_"
 
 Item = TypeVar("Item")
 # A sweep with its names fixed: from values and ports to results.
@@ -69,12 +71,16 @@ class Sweep:
         return f"{self.config.cell}_{self.kind}({inputs} -> {' '.join(self.results)})"
 
 
+def stem(name: str) -> str:
+    return name.removeprefix(BAR).removeprefix(MOVED)
+
+
 def group_rank(values: dict[str, Any]) -> int:
     return len(values["w_hh"].shape) - 2
 
 
 def result_shape(name: str, values: dict[str, Any]) -> tuple[Any, ...]:
-    *groups, hidden, columns = values["w_hh"].shape
+    name, (*groups, hidden, columns) = stem(name), values["w_hh"].shape
     if name in ("w_ih", "w_hh", "x"):
         return tuple(values[name].shape)
     if name in PARAMETERS:
@@ -83,6 +89,11 @@ def result_shape(name: str, values: dict[str, Any]) -> tuple[Any, ...]:
         width = {"z": columns, "q": columns, "gates": 4 * hidden}.get(name, hidden)
         return (*values["x"].shape[:-1], width)
     return tuple(values["h0"].shape)
+
+
+def template(name: str) -> str:
+    """The value whose leading axes, and so whose sharding, the named array has."""
+    return "w_hh" if stem(name) in PARAMETERS else "x" if stem(name) in SEQUENCES else "h0"
 
 
 def per_group(function: SweepFunction) -> SweepFunction:

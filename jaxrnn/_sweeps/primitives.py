@@ -11,7 +11,7 @@ from jax.interpreters import partial_eval
 
 from jaxrnn._algebra import Arrays
 from jaxrnn._manual_axes import vary_alike
-from jaxrnn._sweeps.ports import PARAMETERS, SEQUENCES, Config, Sweep, result_shape
+from jaxrnn._sweeps.ports import BAR, MOVED, Config, Sweep, result_shape, template
 
 forward_p = Primitive("jaxrnn_forward")
 linear_p = Primitive("jaxrnn_linear")
@@ -20,11 +20,14 @@ PRIMITIVES = (forward_p, linear_p)
 
 def bind(sweep: Sweep, values: Arrays, ports: Arrays, results: Iterable[str]) -> Arrays:
     """Calls a sweep of the kind and config of `sweep`, on other operands and for other results."""
+    results = set(results)
+    if not any(name.startswith(MOVED) for name in (*ports, *results)):
+        values = {name: array for name, array in values.items() if not name.startswith(BAR)}
     sweep = dataclasses.replace(
         sweep,
         values=tuple(sorted(values)),
         ports=tuple(sorted(ports)),
-        results=tuple(sorted(set(results))),
+        results=tuple(sorted(results)),
     )
     operands = [values[name] for name in sweep.values] + [ports[name] for name in sweep.ports]
     outputs = _primitive(sweep).bind(*vary_alike(operands), sweep=sweep)
@@ -54,7 +57,7 @@ def _result_types(*operands: Any, sweep: Sweep) -> list[Any]:
 
     def result_type(name: str) -> Any:
         # Copying an operand's type carries its mesh axes over.
-        like = values["w_hh" if name in PARAMETERS else "x" if name in SEQUENCES else "h0"]
+        like = values[template(name)]
         shape = result_shape(name, values)
         sharding = like.sharding.update(spec=like.sharding.spec[: len(shape)])
         return like.update(shape=shape, sharding=sharding, weak_type=False)

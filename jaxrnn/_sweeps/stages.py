@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxrnn._algebra import Arrays
 from jaxrnn._flags import RESET, SKIP, where_flagged
-from jaxrnn._sweeps.ports import Config, Sweep, per_group, result_shape
+from jaxrnn._sweeps.ports import Config, Sweep, per_group, result_shape, template
 
 # Runs a sweep on values and ports, for the named results.
 Runner = Callable[[Arrays, Arrays, tuple[str, ...]], Arrays]
@@ -79,21 +79,13 @@ def right_hand_side(config: Config, values: Arrays, solution: Arrays, ports: Arr
 
 
 def zero_ports(values: Arrays, names: Iterable[str]) -> Arrays:
-    """Stand-ins that give `transposed` the ports' types."""
-
-    def zeros(name: str) -> jax.Array:
-        like = values["w_hh" if name[:2] in ("w_", "b_") else "h0" if name[-1] == "0" else "x"]
-        if name.startswith("b_"):
-            like = like[..., 0, :]
-        return jnp.zeros_like(like, shape=result_shape(name, values))
-
-    return {name: zeros(name) for name in names}
+    """Stand-ins that give `pulled_back` the types of a linear function's inputs."""
+    return {n: jnp.zeros_like(values[template(n)], shape=result_shape(n, values)) for n in names}
 
 
-def transposed(function: Callable[..., Arrays], examples: tuple[Any, ...], at: Arrays) -> Any:
-    """The transpose of a linear function of named arrays, applied to the entries it needs."""
-    # Unlike `linear_transpose`, `vjp` tolerates the constant zeros that a selection holds.
-    outputs, pull_back = jax.vjp(function, *examples)
+def pulled_back(function: Callable[..., Arrays], inputs: tuple[Any, ...], at: Arrays) -> Any:
+    """The `vjp` of a function with named results, at the entries of `at` that it needs."""
+    outputs, pull_back = jax.vjp(function, *inputs)
     return pull_back(pick(at, outputs))
 
 
@@ -111,5 +103,5 @@ def project_outside(
         return run(values, ports, sweep.results)
     needed = {*sweep.results, *sweep.config.algebra.sums} - outside
     solved = run(values, ports, tuple(sorted(needed)))
-    (projected,) = transposed(project, (zero_ports(values, wanted),), solved)
+    (projected,) = pulled_back(project, (zero_ports(values, wanted),), solved)
     return pick(solved | projected, sweep.results)

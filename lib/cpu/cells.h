@@ -67,6 +67,37 @@ struct Lstm {
       at.Set(row.h, T(0));
     });
   }
+
+  static void PullGates(const Row<T>& row, const T* cotangent, int64_t n) {
+    for (int gate = 0; gate < 4; ++gate) {
+      const T *const value = row.gates + gate * n, *const d = cotangent + gate * n;
+      T* const z = row.z + gate * n;
+      Elementwise<T>(n, [=](auto at) {
+        at.Set(z, at[z] + (gate == 2 ? TanhSlope(at[value]) : SigmoidSlope(at[value])) * at[d]);
+      });
+    }
+  }
+
+  static void Curve(const Row<T>& row, const Curvature<T>& out, int64_t n) {
+    ApplyTanh(row.c_now, out.state_now, n);
+    Elementwise<T>(n, [n, row, out](auto at) {
+      const auto i = at[row.gates], f = at[row.gates + n];
+      const auto g = at[row.gates + 2 * n], o = at[row.gates + 3 * n], squashed = at[out.state_now];
+      const auto z_i = at[row.z], z_f = at[row.z + n];
+      const auto z_g = at[row.z + 2 * n], z_o = at[row.z + 3 * n];
+      const auto c_prev = at[row.c_prev], dc_prev = at[row.c], bar_h = at[out.bar_h];
+      const auto di = SigmoidSlope(i) * z_i, df = SigmoidSlope(f) * z_f, dg = TanhSlope(g) * z_g;
+      const auto dc = f * dc_prev + df * c_prev + di * g + i * dg;
+      const auto bar_squashed = bar_h * TanhSlope(squashed);
+      const auto bar_c = at[out.bar_c] + bar_squashed * o;
+      at.Set(out.gates, bar_c * ((T(1) - T(2) * i) * g * z_i + dg));
+      at.Set(out.gates + n, bar_c * ((T(1) - T(2) * f) * c_prev * z_f + dc_prev));
+      at.Set(out.gates + 2 * n, bar_c * (di - T(2) * i * g * z_g));
+      at.Set(out.gates + 3 * n, bar_h * (T(1) - T(2) * o) * squashed * z_o + bar_squashed * dc);
+      at.Set(out.state_now, bar_squashed * (SigmoidSlope(o) * z_o - T(2) * o * squashed * dc));
+      at.Set(out.state_prev, bar_c * df);
+    });
+  }
 };
 
 template <typename T>
@@ -113,6 +144,40 @@ struct Gru {
       at.Set(row.h, u * dh);
     });
   }
+
+  static void PullGates(const Row<T>& row, const T* cotangent, int64_t n) {
+    Elementwise<T>(n, [n, row, cotangent](auto at) {
+      const auto add = [&](T* sum, const auto& term) { at.Set(sum, at[sum] + term); };
+      const auto r = at[row.gates], q_n = at[row.gates + 3 * n];
+      const auto dz_n = TanhSlope(at[row.gates + 2 * n]) * at[cotangent + 2 * n];
+      const auto dz_u = SigmoidSlope(at[row.gates + n]) * at[cotangent + n];
+      const auto dz_r = SigmoidSlope(r) * (at[cotangent] + q_n * dz_n);
+      add(row.z, dz_r);
+      add(row.z + n, dz_u);
+      add(row.z + 2 * n, dz_n);
+      add(row.q, dz_r);
+      add(row.q + n, dz_u);
+      add(row.q + 2 * n, r * dz_n + at[cotangent + 3 * n]);
+    });
+  }
+
+  static void Curve(const Row<T>& row, const Curvature<T>& out, int64_t n) {
+    Elementwise<T>(n, [n, row, out](auto at) {
+      const auto r = at[row.gates], u = at[row.gates + n];
+      const auto candidate = at[row.gates + 2 * n], q_n = at[row.gates + 3 * n];
+      const auto sum_r = at[row.z] + at[row.q], sum_u = at[row.z + n] + at[row.q + n];
+      const auto dr = SigmoidSlope(r) * sum_r, du = SigmoidSlope(u) * sum_u;
+      const auto dq_n = at[row.q + 2 * n], sum_n = at[row.z + 2 * n] + dr * q_n + r * dq_n;
+      const auto bar_h = at[out.bar_h], bar_sum_n = bar_h * (T(1) - u) * TanhSlope(candidate);
+      const auto through_slope = (at[row.h_prev] - candidate) * (T(1) - T(2) * u) * sum_u;
+      at.Set(out.gates, bar_sum_n * ((T(1) - T(2) * r) * sum_r * q_n + dq_n));
+      at.Set(out.gates + n, bar_h * (at[row.h] + through_slope - TanhSlope(candidate) * sum_n));
+      at.Set(out.gates + 2 * n, bar_h * (T(2) * (u - T(1)) * candidate * sum_n - du));
+      at.Set(out.gates + 3 * n, bar_sum_n * dr);
+      at.Set(out.state_now, T(0));
+      at.Set(out.state_prev, bar_h * du);
+    });
+  }
 };
 
 struct TanhUnit {
@@ -123,6 +188,10 @@ struct TanhUnit {
   template <typename B>
   static JAXRNN_INLINE B TimesSlope(const B& d, const B& h) {
     return TanhSlope(h) * d;
+  }
+  template <typename B>
+  static JAXRNN_INLINE B TimesSlopeOfSlope(const B& d, const B& h) {
+    return B(-2) * h * d;
   }
 };
 
@@ -135,6 +204,10 @@ struct ReluUnit {
   static JAXRNN_INLINE Bundle<T, 1> TimesSlope(const Bundle<T, 1>& d, const Bundle<T, 1>& h) {
     return d.Map([&](Vector<T> v) { return h.parts[0] > 0 ? v : Vector<T>{}; });
   }
+  template <typename B>
+  static JAXRNN_INLINE B TimesSlopeOfSlope(const B&, const B&) {
+    return B(0);
+  }
 };
 
 template <typename T, typename Unit>
@@ -144,13 +217,23 @@ struct Simple {
   }
 
   static void Tangent(const Row<T>& row, int64_t n) {
-    Elementwise<T>(n, [row](auto at) { at.Set(row.h, Unit::TimesSlope(at[row.z], at[row.h_now])); });
+    Elementwise<T>(n,
+                   [row](auto at) { at.Set(row.h, Unit::TimesSlope(at[row.z], at[row.h_now])); });
   }
 
   static void Adjoint(const Row<T>& row, int64_t n) {
     Elementwise<T>(n, [row](auto at) {
       at.Set(row.z, Unit::TimesSlope(at[row.h], at[row.h_now]));
       at.Set(row.h, T(0));
+    });
+  }
+
+  static constexpr decltype(CellKernels<T>::pull_gates) PullGates = nullptr;
+
+  static void Curve(const Row<T>& row, const Curvature<T>& out, int64_t n) {
+    Elementwise<T>(n, [row, out](auto at) {
+      at.Set(out.state_now, Unit::TimesSlopeOfSlope(at[out.bar_h] * at[row.z], at[row.h_now]));
+      at.Set(out.state_prev, T(0));
     });
   }
 };

@@ -2,7 +2,7 @@
 //
 // Most buffers are optional, so the attributes `operands` and `results` name those present, in
 // order and separated by spaces. The names are those of jaxrnn/_sweeps/ports.py, with a "d" before
-// a tangent or a cotangent.
+// a tangent or a cotangent that has no other prefix.
 #include "cpu/handlers.h"
 
 #include <algorithm>
@@ -33,36 +33,38 @@ constexpr NameSet Set(Names... names) {
   return ((NameSet{1} << names) | ...);
 }
 
-// Which buffers a target takes.
-struct Signature {
-  NameSet required;  // of the values
-  NameSet values;
-  NameSet ports;
-  NameSet results;
-};
+// What a buffer is to the sweep; the first three are operands.
+enum Role { kValue, kPort, kBar, kResult, kMoved, kRoleCount };
+
+constexpr std::string_view PrefixOf(Kind kind, int role) {
+  constexpr std::string_view kPrefixes[kRoleCount] = {"", "d", "bar_", "d", "moved_"};
+  return kind == Kind::kForward ? "" : kPrefixes[role];
+}
+
+// The names that a target allows in each role.
+using Signature = std::array<NameSet, kRoleCount>;
 
 constexpr Signature SignatureOf(Cell cell, Kind kind) {
   const NameSet lstm_only = Set(kC, kC0, kCLast), gru_only = Set(kQ, kBq);
   const NameSet has = ~(cell == Cell::kLstm  ? gru_only
                         : cell == Cell::kGru ? lstm_only
                                              : lstm_only | gru_only | Set(kGates));
-  const NameSet operands = has & Set(kWih, kWhh, kX, kH0, kC0), biases = has & Set(kBz, kBq);
-  const NameSet saved = has & Set(kGates, kH, kC), finals = has & Set(kHLast, kCLast);
-  const NameSet per_step = has & Set(kZ, kQ, kH, kC), values = operands | saved;
-  if (kind == Kind::kForward) return {operands, operands | biases, 0, saved | finals};
-  if (kind == Kind::kTangent) {
-    return {values, values, per_step | (operands & ~Set(kWih, kWhh)), per_step | finals};
-  }
-  return {values, values, per_step | finals, per_step | operands | biases};
+  const NameSet weights = Set(kWih, kWhh), biases = has & Set(kBz, kBq), gates = has & Set(kGates);
+  const NameSet inputs = has & Set(kX, kH0, kC0), finals = has & Set(kHLast, kCLast);
+  const NameSet saved = has & Set(kGates, kH, kC), per_step = has & Set(kZ, kQ, kH, kC);
+  const NameSet values = weights | inputs | saved;
+  const NameSet movable = weights | gates | (cell == Cell::kLstm ? Set(kC, kC0) : Set(kH, kH0));
+  if (kind == Kind::kForward) return {weights | inputs | biases, 0, 0, saved | finals, 0};
+  if (kind == Kind::kTangent)
+    return {values, inputs | per_step, per_step, per_step | finals, movable};
+  return {values, per_step | finals | gates, 0, per_step | inputs | weights | biases, 0};
 }
 
-using NamedBuffers = std::array<std::optional<ffi::AnyBuffer>, kNameCount>;
+using Slot = std::optional<ffi::AnyBuffer>;
 
 struct Buffers {
-  NamedBuffers values;
-  NamedBuffers ports;
-  NamedBuffers results;
-  std::optional<ffi::AnyBuffer> flags;
+  Slot named[kRoleCount][kNameCount];
+  Slot flags;
 };
 
 ffi::Error Invalid(std::string_view name, const std::string& problem) {
@@ -78,42 +80,59 @@ std::vector<std::string_view> Words(std::string_view text) {
   return words;
 }
 
-// The slot for `word`, if it is `prefix` and one of the allowed names.
-std::optional<ffi::AnyBuffer>* Slot(NamedBuffers& buffers, NameSet allowed, std::string_view prefix,
-                                    std::string_view word) {
-  if (word.substr(0, prefix.size()) != prefix) return nullptr;
-  for (int i = 0; i < kNameCount; ++i) {
-    if ((allowed & Set(i)) && word.substr(prefix.size()) == kNames[i]) return &buffers[i];
+std::string Word(Kind kind, int role, int name) {
+  return std::string(PrefixOf(kind, role)).append(kNames[name]);
+}
+
+Slot* FindSlot(Cell cell, Kind kind, bool is_result, std::string_view word, Buffers& buffers) {
+  if (word == "flags" && !is_result) return &buffers.flags;
+  const Signature allowed = SignatureOf(cell, kind);
+  for (int role = is_result ? kResult : 0; role < (is_result ? kRoleCount : kResult); ++role) {
+    const std::string_view prefix = PrefixOf(kind, role);
+    if (word.substr(0, prefix.size()) != prefix) continue;
+    for (int name = 0; name < kNameCount; ++name) {
+      if ((allowed[role] & Set(name)) && word.substr(prefix.size()) == kNames[name]) {
+        return &buffers.named[role][name];
+      }
+    }
   }
   return nullptr;
 }
 
 ffi::Error NameBuffers(Cell cell, Kind kind, ffi::RemainingArgs args, ffi::RemainingRets rets,
                        std::string_view operands, std::string_view results, Buffers& buffers) {
-  const Signature signature = SignatureOf(cell, kind);
   const std::vector<std::string_view> inputs = Words(operands), outputs = Words(results);
   if (inputs.size() != args.size()) return Invalid("operands", "must name every operand");
   if (outputs.size() != rets.size()) return Invalid("results", "must name every result");
   for (size_t i = 0; i < inputs.size(); ++i) {
-    auto* slot = inputs[i] == "flags" ? &buffers.flags
-                                      : Slot(buffers.values, signature.values, "", inputs[i]);
-    if (!slot) slot = Slot(buffers.ports, signature.ports, "d", inputs[i]);
+    Slot* slot = FindSlot(cell, kind, /*is_result=*/false, inputs[i], buffers);
     if (!slot || *slot) return Invalid(inputs[i], "is repeated, or no operand of this target");
     auto buffer = args.get<ffi::AnyBuffer>(i);
     if (buffer.has_error()) return buffer.error();
     *slot = *buffer;
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
-    auto* slot =
-        Slot(buffers.results, signature.results, kind == Kind::kForward ? "" : "d", outputs[i]);
+    Slot* slot = FindSlot(cell, kind, /*is_result=*/true, outputs[i], buffers);
     if (!slot || *slot) return Invalid(outputs[i], "is repeated, or no result of this target");
     auto buffer = rets.get<ffi::AnyBuffer>(i);
     if (buffer.has_error()) return buffer.error();
     *slot = **buffer;
   }
-  for (int i = 0; i < kNameCount; ++i) {
-    if ((signature.required & Set(i)) && !buffers.values[i]) {
-      return Invalid(kNames[i], "is missing");
+  return ffi::Error::Success();
+}
+
+ffi::Error CheckNothingIsMissing(Cell cell, Kind kind, const Buffers& buffers) {
+  const Signature allowed = SignatureOf(cell, kind);
+  Signature required = {allowed[kValue] & ~Set(kBz, kBq)};
+  for (int name = 0; name < kNameCount; ++name) {
+    if (buffers.named[kMoved][name] || buffers.named[kBar][name]) required[kBar] = allowed[kBar];
+  }
+  if (buffers.named[kMoved][kWih]) required[kPort] = Set(kX);
+  for (int role = 0; role < kRoleCount; ++role) {
+    for (int name = 0; name < kNameCount; ++name) {
+      if ((required[role] & Set(name)) && !buffers.named[role][name]) {
+        return Invalid(Word(kind, role, name), "is missing");
+      }
     }
   }
   return ffi::Error::Success();
@@ -140,8 +159,8 @@ ffi::Error Check(std::string_view name, const ffi::AnyBuffer& buffer, ffi::DataT
 
 // Reads the sizes off w_hh [*G, H, N] and x [*G, T, *B, I], and holds every buffer to them.
 ffi::Error CheckShapes(Cell cell, Kind kind, const Buffers& buffers, Sizes& n) {
-  const ffi::DataType type = buffers.values[kWhh]->element_type();
-  const Shape w_hh = ShapeOf(*buffers.values[kWhh]), x = ShapeOf(*buffers.values[kX]);
+  const ffi::DataType type = buffers.named[kValue][kWhh]->element_type();
+  const Shape w_hh = ShapeOf(*buffers.named[kValue][kWhh]), x = ShapeOf(*buffers.named[kValue][kX]);
   if (type != ffi::F32 && type != ffi::F64) return Invalid("w_hh", "must be float32 or float64");
   if (w_hh.size() < 2) return Invalid("w_hh", "must have at least two axes");
   if (x.size() < w_hh.size()) return Invalid("x", "must have at least as many axes as w_hh");
@@ -162,11 +181,11 @@ ffi::Error CheckShapes(Cell cell, Kind kind, const Buffers& buffers, Sizes& n) {
     shape.push_back(n.Width(name));
     return shape;
   };
-  for (const NamedBuffers* named : {&buffers.values, &buffers.ports, &buffers.results}) {
-    const std::string prefix = named == &buffers.values || kind == Kind::kForward ? "" : "d";
-    for (int i = 0; i < kNameCount; ++i) {
-      if (!(*named)[i]) continue;
-      ffi::Error error = Check(prefix + kNames[i].data(), *(*named)[i], type, shape_of(Name(i)));
+  for (int role = 0; role < kRoleCount; ++role) {
+    for (int name = 0; name < kNameCount; ++name) {
+      const Slot& slot = buffers.named[role][name];
+      if (!slot) continue;
+      ffi::Error error = Check(Word(kind, role, name), *slot, type, shape_of(Name(name)));
       if (error.failure()) return error;
     }
   }
@@ -177,20 +196,23 @@ ffi::Error CheckShapes(Cell cell, Kind kind, const Buffers& buffers, Sizes& n) {
 template <typename T>
 void RunTyped(Cell cell, Kind kind, bool reverse, const Sizes& n, const Buffers& buffers,
               const Kernels<T>& kernels, ffi::ThreadPool& pool) {
-  const auto data = [](const std::optional<ffi::AnyBuffer>& buffer) {
-    return buffer ? buffer->typed_data<T>() : nullptr;
-  };
-  Sweep<T> sweep{kind, cell, reverse, n, nullptr, {}, {}, {}};
+  Sweep<T> sweep{kind, cell, reverse, n, nullptr, {}, {}, {}, {}, {}};
   if (buffers.flags) sweep.flags = buffers.flags->typed_data<int8_t>();
-  for (int i = 0; i < kNameCount; ++i) {
-    sweep.values[i] = data(buffers.values[i]);
-    sweep.ports[i] = kind == Kind::kForward ? sweep.values[i] : data(buffers.ports[i]);
-    sweep.results[i] = data(buffers.results[i]);
-    if (!sweep.results[i]) continue;
-    PreferHugePages(sweep.results[i], buffers.results[i]->size_bytes());
-    if (n.batch == 0) {  // a weight gradient is then an empty sum
-      std::fill_n(sweep.results[i], buffers.results[i]->element_count(), T(0));
-    }
+  for (int name = 0; name < kNameCount; ++name) {
+    const auto data = [&](Role role) -> T* {
+      const Slot& slot = buffers.named[role][name];
+      if (!slot) return nullptr;
+      if (role >= kResult) PreferHugePages(slot->untyped_data(), slot->size_bytes());
+      // With no rows, a weight gradient is an empty sum.
+      if (role >= kResult && n.batch == 0)
+        std::fill_n(slot->typed_data<T>(), slot->element_count(), T(0));
+      return slot->typed_data<T>();
+    };
+    sweep.values[name] = data(kValue);
+    sweep.ports[name] = data(kind == Kind::kForward ? kValue : kPort);
+    sweep.bars[name] = data(kBar);
+    sweep.results[name] = data(kResult);
+    sweep.moved[name] = data(kMoved);
   }
   if (n.batch == 0) return;
   Run(sweep, kernels, std::min(pool.num_threads(), UsableProcessors()),
@@ -205,9 +227,10 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
   Buffers buffers;
   Sizes sizes;
   ffi::Error error = NameBuffers(cell, kind, args, rets, operands, results, buffers);
+  if (error.success()) error = CheckNothingIsMissing(cell, kind, buffers);
   if (error.success()) error = CheckShapes(cell, kind, buffers, sizes);
   if (error.failure()) return error;
-  if (buffers.values[kWhh]->element_type() == ffi::F32) {
+  if (buffers.named[kValue][kWhh]->element_type() == ffi::F32) {
     RunTyped(cell, kind, reverse, sizes, buffers, chosen.kernels->f32, pool);
   } else {
     RunTyped(cell, kind, reverse, sizes, buffers, chosen.kernels->f64, pool);

@@ -9,7 +9,8 @@ namespace jaxrnn::cpu {
 namespace {
 
 template <typename T, typename Algebra>
-constexpr CellKernels<T> kCell = {Algebra::Forward, Algebra::Tangent, Algebra::Adjoint};
+constexpr CellKernels<T> kCell = {Algebra::Forward, Algebra::Tangent, Algebra::Adjoint,
+                                  Algebra::PullGates, Algebra::Curve};
 
 // The cells are in the order of `Cell`.
 template <typename T>

@@ -63,12 +63,28 @@ struct Row {
   const T* c_prev;
 };
 
+// What a tangent step adds to a second derivative: the gradient of <bar, its new state> in the
+// forward values. See jaxrnn/_sweeps/second_order.py.
+template <typename T>
+struct Curvature {
+  const T* bar_h;
+  const T* bar_c;
+  // Results. The state is the one whose value the linear map reads: c for an LSTM, or else h.
+  T* gates;
+  T* state_now;
+  T* state_prev;
+};
+
 template <typename T>
 struct CellKernels {
   using Function = void (*)(const Row<T>& row, int64_t hidden);
   Function forward;  // overwrites z and q
   Function tangent;
   Function adjoint;  // leaves in h what reaches h_prev without passing through w_hh
+  // Adds to z and q what a cotangent of the saved gates gives them. Null if there are none.
+  void (*pull_gates)(const Row<T>& row, const T* cotangent, int64_t hidden);
+  void (*curvature)(const Row<T>& row, const Curvature<T>& out,
+                    int64_t hidden);  // before `tangent`
 };
 
 template <typename T>

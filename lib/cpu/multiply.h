@@ -15,9 +15,7 @@ constexpr int64_t kStripBlock = 24;
 constexpr int kWidestPanel = 8;
 
 // The most rows whose sums fit in registers beside the operands.
-constexpr int MostRows(int strips) {
-  return Min(8, JAXRNN_REGISTERS * 3 / 4 / strips);
-}
+constexpr int MostRows(int strips) { return Min(8, JAXRNN_REGISTERS * 3 / 4 / strips); }
 
 template <typename T>
 void Pack(Matrix<T> source, int64_t rows, int64_t columns, T* strips, int64_t strip_stride) {
@@ -52,7 +50,8 @@ __attribute__((noinline)) void StoreRagged(const Product<T>& p, const Vector<T>*
     Elementwise<T>(p.columns, [&](auto at) {
       Bundle<T, 1> sum;
       sum.parts[0] = *sums++;
-      at.Set(p.out + i * p.out_stride, p.initial ? sum + at[p.initial + i * p.initial_stride] : sum);
+      at.Set(p.out + i * p.out_stride,
+             p.initial ? sum + at[p.initial + i * p.initial_stride] : sum);
     });
   }
 }
@@ -173,7 +172,8 @@ void Block(const Product<T>& block) {
   }
 }
 
-// Copies a block of a transposed `left` together: its columns lie far apart, often in one cache set.
+// Copies a block of a transposed `left` together: its columns lie far apart, often in one cache
+// set.
 template <typename T>
 Matrix<T> Gather(Matrix<T> left, int64_t rows, int64_t depth, T* to) {
   for (int64_t k = 0; k < depth; ++k) {

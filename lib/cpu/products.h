@@ -42,16 +42,24 @@ class Weights {
     team.ForEach(CeilDiv(columns, block), [&](int64_t task) {
       Matrix<T> part = matrix;
       part.data += task * block * matrix.column_stride;
-      kernels.pack(part, depth, std::min(block, columns - task * block), strips_[task * strips_per_task],
-                   strips_.stride());
+      kernels.pack(part, depth, std::min(block, columns - task * block),
+                   strips_[task * strips_per_task], strips_.stride());
     });
   }
 
   // out = left @ this
   Product<T> Times(const T* left, int64_t left_stride, int64_t rows, T* out,
                    int64_t out_stride) const {
-    return {out,  out_stride, nullptr, 0, {left, left_stride, 1}, matrix_, {strips_[0], strips_.stride()},
-            rows, columns_,   depth_};
+    return {out,
+            out_stride,
+            nullptr,
+            0,
+            {left, left_stride, 1},
+            matrix_,
+            {strips_[0], strips_.stride()},
+            rows,
+            columns_,
+            depth_};
   }
 
  private:

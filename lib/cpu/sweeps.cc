@@ -1,12 +1,13 @@
 // A sweep takes time in chunks of a few steps. Only the recurrence is serial, so the team runs it
 // on one chunk while it also does the neighbouring chunk's large products: the input projection
-// ahead of a forward or tangent sweep, and the gradients of x and the weights behind an adjoint.
+// ahead of a forward or tangent sweep, and any gradients of x and the weights behind it.
 // The sums then live in two small buffers and never travel to main memory.
 #include "cpu/sweeps.h"
 
 #include <algorithm>
 #include <atomic>
 #include <new>
+#include <utility>
 
 #include "cpu/flush_subnormals.h"
 #include "cpu/products.h"
@@ -53,11 +54,12 @@ class Pass {
         q_offset_(s_.cell == Cell::kGru ? n_.columns : 0),
         chunk_rows_(plan_.chunk_steps * n_.batch),
         buffered_rows_(std::min<int64_t>(2, plan_.chunks) * chunk_rows_),
-        w_ih_(Prepare(kWih, (adjoint_ ? s_.results[kX] : s_.ports[kX]) &&
-                                plan_.chunks > (adjoint_ ? 1 : 8))),
+        w_ih_(Prepare(
+            kWih, (adjoint_ ? s_.results[kX] : s_.ports[kX]) && plan_.chunks > (adjoint_ ? 1 : 8))),
         w_hh_(Prepare(kWhh, n_.steps * plan_.row_slices > 1)),
         sums_(buffered_rows_, q_offset_ + n_.columns),
-        h_prev_(buffered_rows_, s_.results[kWhh] ? n_.hidden : 0),
+        h_prev_(buffered_rows_, s_.results[kWhh] || s_.moved[kWhh] ? n_.hidden : 0),
+        curvature_(n_.batch, s_.bars[kH] ? 6 * n_.hidden : 0),
         h_(n_.batch, n_.hidden),
         c_(n_.batch, s_.cell == Cell::kLstm ? n_.hidden : 0),
         zeros_(1, n_.hidden) {
@@ -68,24 +70,18 @@ class Pass {
     for (int64_t b = 0; b < n_.batch; ++b) {
       Assign(h_[b], Port(adjoint_ ? kHLast : kH0, b), n_.hidden);
       Assign(c_[b], Port(adjoint_ ? kCLast : kC0, b), n_.hidden);
+      for (Name name : {kH0, kC0}) Assign(RowOf(s_.moved[name], name, b), nullptr, n_.hidden);
     }
-    for (int64_t stage = 0; stage <= plan_.chunks; ++stage) {
-      const int64_t recurrence_chunk = adjoint_ ? stage : stage - 1;
-      const int64_t products_chunk = adjoint_ ? stage - 1 : stage;
+    for (int64_t chunk = -1; chunk <= plan_.chunks; ++chunk) {
       ProductTasks<T> products(kernels_, team_.size());
-      if (Exists(products_chunk)) {
-        adjoint_ ? AddGradients(products_chunk, products) : AddProjection(products_chunk, products);
-      }
-      int64_t slices = 0;
-      if (Exists(recurrence_chunk) && plan_.split_columns) {
-        Recur(recurrence_chunk, {0, n_.batch}, team_);
-      } else if (Exists(recurrence_chunk)) {
-        slices = plan_.row_slices;
-      }
+      if (Exists(chunk + 1) && !adjoint_) AddProjection(chunk + 1, products);
+      if (Exists(chunk - 1)) AddGradients(chunk - 1, products);
+      const int64_t slices = Exists(chunk) && !plan_.split_columns ? plan_.row_slices : 0;
+      if (Exists(chunk) && plan_.split_columns) Recur(chunk, {0, n_.batch}, team_);
       team_.ForEach(slices + products.count(), [&](int64_t task) {
         if (task >= slices) return products.Run(task - slices);
         Team alone;
-        Recur(recurrence_chunk, Share(n_.batch, Plan::kRowUnit, slices, task), alone);
+        Recur(chunk, Share(n_.batch, Plan::kRowUnit, slices, task), alone);
       });
     }
     for (int64_t b = 0; b < n_.batch; ++b) {
@@ -104,7 +100,8 @@ class Pass {
 
   Weights<T> Prepare(Name name, bool pack) const {
     const int64_t rows = n_.Rows(name);
-    if (adjoint_) return {kernels_, team_, {s_.values[name], 1, n_.columns}, n_.columns, rows, pack};
+    if (adjoint_)
+      return {kernels_, team_, {s_.values[name], 1, n_.columns}, n_.columns, rows, pack};
     return {kernels_, team_, {s_.values[name], n_.columns, 1}, rows, n_.columns, pack};
   }
 
@@ -162,21 +159,38 @@ class Pass {
   void AddGradients(int64_t chunk, ProductTasks<T>& products) const {
     const Step first = StepOf(chunk, Times(chunk).begin);
     const int64_t rows = Times(chunk).size() * n_.batch;
-    const T *z = sums_[first.buffered], *q = z + q_offset_;
-    const auto accumulate = [&](Name name, Matrix<T> left, const T* sum) {
-      T* const out = s_.results[name];
+    const auto accumulate = [&](T* out, Name name, Matrix<T> left, Matrix<T> right) {
       if (!out) return;
-      products.Add({out, n_.columns, chunk ? out : nullptr, n_.columns, left,
-                    {sum, sums_.stride(), 1}, {}, n_.Rows(name), n_.columns, rows});
+      products.Add({out,
+                    n_.columns,
+                    chunk ? out : nullptr,
+                    n_.columns,
+                    left,
+                    right,
+                    {},
+                    n_.Rows(name),
+                    n_.columns,
+                    rows});
     };
-    static constexpr T kOne = 1;
-    if (s_.results[kX]) {
-      products.Add(w_ih_.Times(z, sums_.stride(), rows, Result(kX, first.row), n_.inputs));
+    const Matrix<T> h_prev{h_prev_[first.buffered], 1, h_prev_.stride()};
+    if (!adjoint_) {
+      const auto bar = [&](Name sum) {
+        return Matrix<T>{RowOf(s_.bars[sum], sum, first.row), n_.columns, 1};
+      };
+      accumulate(s_.moved[kWhh], kWhh, h_prev, bar(q_offset_ ? kQ : kZ));
+      accumulate(s_.moved[kWih], kWih, {Port(kX, first.row), 1, n_.inputs}, bar(kZ));
+      return;
     }
-    accumulate(kWhh, {h_prev_[first.buffered], 1, h_prev_.stride()}, q);
-    accumulate(kWih, {Value(kX, first.row), 1, n_.inputs}, z);
-    accumulate(kBz, {&kOne, 1, 0}, z);
-    accumulate(kBq, {&kOne, 1, 0}, q);
+    static constexpr T kOne = 1;
+    const Matrix<T> z{sums_[first.buffered], sums_.stride(), 1},
+        q{z.data + q_offset_, z.row_stride, 1};
+    if (s_.results[kX]) {
+      products.Add(w_ih_.Times(z.data, z.row_stride, rows, Result(kX, first.row), n_.inputs));
+    }
+    accumulate(s_.results[kWhh], kWhh, h_prev, q);
+    accumulate(s_.results[kWih], kWih, {Value(kX, first.row), 1, n_.inputs}, z);
+    accumulate(s_.results[kBz], kBz, {&kOne, 1, 0}, z);
+    accumulate(s_.results[kBq], kBq, {&kOne, 1, 0}, q);
   }
 
   // Takes some rows of the batch through a chunk, with `team` sharing each step.
@@ -226,11 +240,12 @@ class Pass {
     });
   }
 
-  // The state that the forward sweep read at this step.
-  const T* Previous(Name sequence, Name boundary, Step step, int64_t b) const {
-    if (Flags(step.row + b)) return zeros_[0];
-    if (step.t == (s_.reverse ? n_.steps - 1 : 0)) return Value(boundary, b);
-    return Value(sequence, step.row + b + (s_.reverse ? n_.batch : -n_.batch));
+  // The row of a state at the step that the forward sweep took before this one.
+  template <typename Pointer>
+  Pointer Previous(const std::array<Pointer, kNameCount>& buffers, Name sequence, Name boundary,
+                   Step step, int64_t b) const {
+    if (step.t == (s_.reverse ? n_.steps - 1 : 0)) return RowOf(buffers[boundary], boundary, b);
+    return RowOf(buffers[sequence], sequence, step.row + b + (s_.reverse ? n_.batch : -n_.batch));
   }
 
   Row<T> RowAt(Step step, int64_t b) const {
@@ -244,8 +259,8 @@ class Pass {
             Value(kGates, at),
             Value(kH, at),
             Value(kC, at),
-            Previous(kH, kH0, step, b),
-            Previous(kC, kC0, step, b)};
+            Flags(at) ? zeros_[0] : Previous(s_.values, kH, kH0, step, b),
+            Flags(at) ? zeros_[0] : Previous(s_.values, kC, kC0, step, b)};
   }
 
   const CellKernels<T>& cell() const { return kernels_.cells[static_cast<int>(s_.cell)]; }
@@ -253,6 +268,7 @@ class Pass {
   void OnwardCell(Step step, int64_t b) const {
     const int64_t at = step.row + b;
     const Row<T> row = RowAt(step, b);
+    if (s_.bars[kH]) WriteCurvature(step, b, row);
     if (Flags(at) & kSkip) {
       Assign(row.z, nullptr, q_offset_ + n_.columns);
       Assign(row.gates_out, nullptr, n_.Width(kGates));
@@ -263,6 +279,24 @@ class Pass {
     WriteSums(row, at);
   }
 
+  void WriteCurvature(Step step, int64_t b, const Row<T>& row) const {
+    const int64_t at = step.row + b;
+    const auto [state, boundary] = s_.cell == Cell::kLstm ? std::pair(kC, kC0) : std::pair(kH, kH0);
+    T *const gates = RowOf(s_.moved[kGates], kGates, at), *const spare = curvature_[b];
+    T* const now = RowOf(s_.moved[state], state, at);
+    Assign(h_prev_[step.buffered + b], Flags(at) ? nullptr : row.h, n_.hidden);
+    if (Flags(at) & kSkip) {
+      Assign(gates, nullptr, n_.Width(kGates));
+      return Assign(now, nullptr, n_.hidden);
+    }
+    const Curvature<T> out{RowOf(s_.bars[kH], kH, at), RowOf(s_.bars[kC], kC, at),
+                           gates ? gates : spare + 2 * n_.hidden, now ? now : spare + n_.hidden,
+                           spare};
+    cell().curvature(row, out, n_.hidden);
+    T* const previous = Previous(s_.moved, state, boundary, step, b);
+    if (previous && !Flags(at)) kernels_.add(out.state_prev, previous, n_.hidden);
+  }
+
   void AdjointCell(Step step, int64_t b) const {
     const int64_t at = step.row + b;
     const Row<T> row = RowAt(step, b);
@@ -271,6 +305,7 @@ class Pass {
       Assign(row.z, nullptr, q_offset_ + n_.columns);
     } else {
       cell().adjoint(row, n_.hidden);
+      if (s_.ports[kGates]) cell().pull_gates(row, Port(kGates, at), n_.hidden);
       Inject(row.z, kZ, at);
       Inject(row.q, kQ, at);
     }
@@ -301,8 +336,9 @@ class Pass {
   const int64_t buffered_rows_;
   const Weights<T> w_ih_;
   const Weights<T> w_hh_;
-  const ScratchRows<T> sums_;    // two chunks
-  const ScratchRows<T> h_prev_;  // two chunks, for the gradient of w_hh
+  const ScratchRows<T> sums_;       // two chunks
+  const ScratchRows<T> h_prev_;     // two chunks, for the gradient of w_hh
+  const ScratchRows<T> curvature_;  // the results of `Curvature` that have no better place
   const ScratchRows<T> h_;
   const ScratchRows<T> c_;
   const ScratchRows<T> zeros_;
@@ -317,6 +353,8 @@ void RunGroup(Sweep<T> sweep, int64_t group, const Kernels<T>& kernels, Team& te
     if (sweep.values[i]) sweep.values[i] += offset;
     if (sweep.ports[i]) sweep.ports[i] += offset;
     if (sweep.results[i]) sweep.results[i] += offset;
+    if (sweep.bars[i]) sweep.bars[i] += offset;
+    if (sweep.moved[i]) sweep.moved[i] += offset;
   }
   Pass<T>(sweep, kernels, team).Run();
 }

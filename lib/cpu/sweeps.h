@@ -12,7 +12,23 @@ namespace jaxrnn::cpu {
 enum class Kind { kForward, kTangent, kAdjoint };
 
 // jaxrnn/_sweeps/ports.py gives their shapes and meaning.
-enum Name { kWih, kWhh, kBz, kBq, kX, kZ, kQ, kGates, kH, kC, kH0, kC0, kHLast, kCLast, kNameCount };
+enum Name {
+  kWih,
+  kWhh,
+  kBz,
+  kBq,
+  kX,
+  kZ,
+  kQ,
+  kGates,
+  kH,
+  kC,
+  kH0,
+  kC0,
+  kHLast,
+  kCLast,
+  kNameCount
+};
 
 // The bits of jaxrnn/_flags.py.
 inline constexpr int8_t kSkip = 1;
@@ -57,6 +73,9 @@ struct Sweep {
   // What the sweep maps to its results: tangents, cotangents, or for a forward sweep the values.
   std::array<const T*, kNameCount> ports;
   std::array<T*, kNameCount> results;
+  // For a tangent sweep within a second derivative: see jaxrnn/_sweeps/second_order.py.
+  std::array<const T*, kNameCount> bars;
+  std::array<T*, kNameCount> moved;
 };
 
 // Uses at most `threads` threads. Throws std::bad_alloc.

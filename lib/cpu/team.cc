@@ -27,7 +27,8 @@ void SpinUntil(Condition holds) {
     _mm_pause();
 #endif
     if (spins % 256 != 0) continue;
-    while (std::chrono::steady_clock::now() > patience && !holds()) std::this_thread::sleep_for(20us);
+    while (std::chrono::steady_clock::now() > patience && !holds())
+      std::this_thread::sleep_for(20us);
   }
 }
 

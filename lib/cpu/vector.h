@@ -71,11 +71,11 @@ struct Bundle {
     return result;
   }
 
-#define JAXRNN_OPERATOR(op)                                                                \
-  friend JAXRNN_INLINE Bundle operator op(const Bundle& a, const Bundle& b) {              \
-    Bundle result;                                                                         \
+#define JAXRNN_OPERATOR(op)                                                               \
+  friend JAXRNN_INLINE Bundle operator op(const Bundle& a, const Bundle& b) {             \
+    Bundle result;                                                                        \
     JAXRNN_UNROLL for (int n = 0; n < N; ++n) result.parts[n] = a.parts[n] op b.parts[n]; \
-    return result;                                                                         \
+    return result;                                                                        \
   }
   JAXRNN_OPERATOR(+)
   JAXRNN_OPERATOR(-)

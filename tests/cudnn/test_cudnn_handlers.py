@@ -70,15 +70,15 @@ def train(*args, **options):
 @functools.cache
 def expected():
     def run(w, x, h, c):
-        parts = jnp.split(w, np.cumsum([CASE.weights[name].size for name in LAYOUT[:-1]]))
+        parts = oracle.np.split(w, np.cumsum([CASE.weights[name].size for name in LAYOUT[:-1]]))
         named = {k: v.reshape(CASE.weights[k].shape) for k, v in zip(LAYOUT, parts, strict=True)}
         y, (h, c) = oracle.run("lstm", named, x.swapaxes(0, 1), (h, c))
         return y.swapaxes(0, 1), h, c
 
     names = "w", "x", "h0", "c0", "dy", "dh", "dc"
     arrays = [buffers(BACKWARD, "float64")[0][name] for name in names]
-    outputs, pull_back = jax.vjp(run, *arrays[:4])
-    return *outputs, *pull_back(tuple(arrays[4:]))
+    outputs, gradients = oracle.with_gradients(run, arrays[:4], arrays[4:])
+    return *outputs, *gradients
 
 
 def floats(*shape):

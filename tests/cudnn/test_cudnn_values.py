@@ -19,11 +19,6 @@ LENGTHS = np.array([2, 0, 5], np.int32)
 REAL = np.arange(5) < LENGTHS[:, None]
 
 
-def with_gradients(function, args, cotangents):
-    outputs, pull_back = jax.vjp(function, *args)
-    return outputs, pull_back(cotangents)
-
-
 def check(cell, c, lengths=None, traced=True, reverse=False, tolerance=2e-5):
     """Padding holds NaN, in `x` and in the cotangent of `y`."""
     real = np.ones(c.x.shape[:2], bool) if lengths is None else REAL
@@ -33,14 +28,15 @@ def check(cell, c, lengths=None, traced=True, reverse=False, tolerance=2e-5):
             given = traced_lengths if traced else lengths
             return build(cell, w, reverse=reverse)(x, state, lengths=given, implementation="cudnn")
 
-        return with_gradients(run, args, cotangents)
+        outputs, pull_back = jax.vjp(run, *args)
+        return outputs, pull_back(cotangents)
 
     def spoil(sequence):
         return np.where(real[..., None], sequence, np.array(np.nan, sequence.dtype))
 
     dy, d_state = random_like(jax.eval_shape(c.rnn, c.x, c.state))
     got = jax.jit(ours)((c.weights, spoil(c.x), c.state), (spoil(dy), d_state), lengths)
-    want = with_gradients(
+    want = oracle.with_gradients(
         lambda *args: oracle.run(cell, *args, real, reverse=reverse),
         *cast((c.args, (dy, d_state)), "float64"),
     )

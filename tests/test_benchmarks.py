@@ -1,0 +1,27 @@
+"""The benchmark's contenders all compute the same thing. Nothing here is timed."""
+
+import jax
+import pytest
+
+from benchmarks import contenders, measure
+from benchmarks.workloads import Workload
+
+pytest.importorskip("torch")
+pytest.importorskip("onnxruntime")
+
+
+@pytest.mark.parametrize(
+    ("workload", "job", "peers"),
+    [
+        (Workload("", "LSTM", 4, 2, 3, 5, 2, True), "infer", ["scan", "flax", "onnxruntime"]),
+        (Workload("", "GRU", 4, 2, 3, 5), "infer", ["onnxruntime", "torch"]),
+        (Workload("", "GRU", 4, 2, 3, 5), "train", ["flax", "torch"]),
+        (Workload("", "GRU", 4, 2, 3, 5), "penalty", ["scan", "torch"]),
+    ],
+)
+def test_peers_agree_with_us(workload, job, peers):
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
+        arguments = *workload.draw("float32"), job
+        ours = contenders.ours(None, *arguments)
+        for name in peers:
+            assert measure.disagreement(contenders.peers("cpu")[name](*arguments), ours, job) < 1e-5

@@ -1,0 +1,167 @@
+"""Every instruction set, the threads, and the handlers' own checks."""
+
+import concurrent.futures
+import os
+import pickle
+import subprocess
+import sys
+
+import _jaxrnn
+import jax
+import jax.numpy as jnp
+import kernel_probe
+import numpy as np
+import pytest
+from cases import assert_close, case, score
+
+
+def probe(instruction_set, one_processor=False):
+    start = (
+        "import os; os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1]); " * one_processor
+    )
+    program = (
+        start + f"import runpy; runpy.run_path({kernel_probe.__file__!r}, run_name='__main__')"
+    )
+    environment = {"JAXRNN_CPU_ISA": instruction_set, "PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | environment)
+    return pickle.loads(output)
+
+
+def by_torch(cell, *sizes):
+    torch = pytest.importorskip("torch")
+    c, *directions = kernel_probe.inputs(cell, *sizes)
+    (weights, x, state), (tangent, cotangent) = jax.tree.map(
+        lambda array: torch.tensor(array, dtype=torch.float64, requires_grad=True),
+        (c.args, directions),
+    )
+    kind = {"nonlinearity": cell} if cell in ("tanh", "relu") else {}
+    module = getattr(torch.nn, "RNN" if kind else cell.upper())(
+        *sizes[-2:], batch_first=True, **kind
+    )
+    y, _ = torch.func.functional_call(module, weights, (x, state))
+    leaves = jax.tree.leaves((weights, x, state))
+    gradients = torch.autograd.grad(y, leaves, cotangent, create_graph=True)
+    pushed = torch.autograd.grad(gradients[len(weights)], cotangent, tangent)
+    return [tensor.detach().numpy() for tensor in (y, *gradients, *pushed)]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return {sizes: by_torch(*sizes) for sizes in kernel_probe.SIZES}
+
+
+@pytest.mark.parametrize("instruction_set", _jaxrnn.cpu_instruction_sets())
+def test_instruction_set(instruction_set, expected):
+    name, results, activated = probe(instruction_set)
+    assert name == instruction_set
+    for sizes, want in expected.items():
+        assert_close(results[sizes], want, 5e-6 if sizes[1] == "float32" else 1e-13)
+
+    for dtype, relative in [("float32", 1e-6), ("float64", 1e-14)]:
+        x, (tanh, sigmoid) = kernel_probe.POINTS.astype(dtype).astype("float64"), activated[dtype]
+        np.testing.assert_allclose(tanh, np.tanh(x), rtol=relative, atol=0)
+        np.testing.assert_allclose(sigmoid, (1 + np.tanh(x / 2)) / 2, rtol=0, atol=relative / 4)
+        assert np.array_equal(sigmoid[abs(x) > 1e3], x[abs(x) > 1e3] > 0)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot confine a process")
+def test_the_number_of_threads_changes_no_bit():
+    _, alone, _ = probe(_jaxrnn.cpu_instruction_set(), one_processor=True)
+    for sizes in kernel_probe.SIZES[:5]:
+        assert_close(kernel_probe.sweeps(*sizes), alone[sizes], 0)
+
+
+def test_an_unknown_instruction_set_is_explained():
+    report = subprocess.check_output(
+        [sys.executable, "-m", "jaxrnn"], env=os.environ | {"JAXRNN_CPU_ISA": "mmx"}, text=True
+    )
+    assert "unavailable: JAXRNN_CPU_ISA must be one of" in report and "got 'mmx'" in report
+
+
+@pytest.mark.parametrize(
+    ("cell", "batch", "hidden"),
+    [("lstm", 13, 40), ("gru", 5, 160), ("tanh", 9, 70), ("relu", 2, 5)],
+)
+def test_masks_and_resets_across_chunks_and_threads(cell, batch, hidden):
+    c = case(cell, batch, 50, 20, hidden, directions=2, dtype="float64")
+    mask, resets = np.random.default_rng(0).random((2, batch, 50)) < [[[0.8]], [[0.1]]]
+
+    def penalty_gradient(implementation):
+        def loss(rnn, x, state):
+            return score(rnn(x, state, mask=mask, resets=resets, implementation=implementation))
+
+        gradient = jax.grad(lambda *args: jnp.sum(jax.grad(loss, 1)(*args) ** 2), (0, 1, 2))
+        return jax.jit(gradient)(c.rnn, c.x, c.state)
+
+    assert_close(penalty_gradient("cpu"), penalty_gradient("reference"), 1e-12)
+
+
+def test_concurrent_calls_give_the_bits_of_serial_ones():
+    cases = [case("lstm", 8, 40, 32, 64, directions=2, seed=n) for n in range(8)]
+    gradient = jax.jit(jax.grad(lambda rnn, x: jnp.sum(rnn(x)[0] ** 2)))
+    serial = [jax.block_until_ready(gradient(c.rnn, c.x)) for c in cases]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        parallel = list(pool.map(lambda c: jax.block_until_ready(gradient(c.rnn, c.x)), cases * 4))
+    assert_close(parallel, serial * 4, 0)
+
+
+def test_many_groups_share_the_threads():
+    cases = [case("gru", 4, 30, 32, 64, seed=n) for n in range(5)]
+    gradient = jax.jit(jax.grad(lambda rnn, x: jnp.sum(rnn(x)[0] ** 2)))
+    stacked = jax.tree.map(lambda *a: np.stack(a), *[(c.rnn, c.x) for c in cases])
+    want = jax.tree.map(lambda *a: np.stack(a), *[gradient(c.rnn, c.x) for c in cases])
+    assert_close(jax.vmap(gradient)(*stacked), want, 0)
+
+
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+def call_directly(target="relu_forward", results=None, names=None, **changes):
+    operands = {"w_ih": ones(2, 3), "w_hh": ones(3, 3), "x": ones(4, 5, 2), "h0": ones(5, 3)}
+    operands = {name: a for name, a in (operands | changes).items() if a is not None}
+    results = results or {"h_last": ones(5, 3)}
+    call = jax.ffi.ffi_call(f"jaxrnn_{target}_v1", list(results.values()))
+    attributes = {"operands": names or " ".join(operands), "results": " ".join(results)}
+    return jax.block_until_ready(call(*operands.values(), reverse=False, **attributes))
+
+
+def test_the_version_1_signature():
+    (h_last,) = call_directly(flags=np.array([[0] * 5, [1] * 5, [2] * 5, [0] * 5], "int8"))
+    assert np.all(h_last == 2 + 3 * 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"w_hh": ones(3)}, "w_hh must have at least two axes"),
+        ({"w_hh": ones(3, 4)}, r"w_hh must have shape \[3, 3\], got \[3, 4\]"),
+        ({"w_hh": ones(0, 0)}, "w_hh must have at least one row"),
+        ({"w_hh": ones(3, 3, dtype="float16")}, "w_hh must be float32 or float64"),
+        ({"w_ih": ones(2, 3, dtype="float64")}, "w_ih must have the type"),
+        ({"x": ones(2)}, "x must have at least as many axes"),
+        ({"x": ones(0, 5, 2)}, "x must have a step"),
+        ({"h0": ones(4, 3)}, "h0 must have shape"),
+        ({"h0": None}, "h0 is missing"),
+        ({"c0": ones(5, 3)}, "c0 is repeated, or no operand"),
+        ({"b_z": ones(2)}, "b_z must have shape"),
+        ({"flags": ones(4, 5)}, "flags must be int8"),
+        ({"flags": ones(5, 4, dtype="int8")}, "flags must have shape"),
+        ({"names": "w_ih w_hh x"}, "operands must name every operand"),
+        ({"names": "w_ih w_hh x x"}, "x is repeated"),
+        ({"results": {"h": ones(3, 5, 3)}}, "h must have shape"),
+        ({"results": {"gates": ones(4, 5, 12)}}, "gates is repeated, or no result"),
+        (
+            {"target": "relu_tangent", "h": ones(4, 5, 3), "results": {"moved_w_hh": ones(3, 3)}},
+            "bar_z is missing",
+        ),
+        ({"target": "relu_adjoint", "results": {"dx": ones(4, 5, 2)}}, "h is missing"),
+        (
+            {"target": "relu_adjoint", "h": ones(4, 5, 3), "results": {"dw_hh": ones(2, 3)}},
+            "dw_hh must have shape",
+        ),
+    ],
+)
+def test_handlers_check_every_buffer(changes, message):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxrnn: {message}"):
+        call_directly(**changes)
