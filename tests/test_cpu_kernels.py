@@ -96,6 +96,24 @@ def test_masks_and_resets_across_chunks_and_threads(cell, batch, hidden):
     assert_close(penalty_gradient("cpu"), penalty_gradient("reference"), 1e-12)
 
 
+def test_the_second_derivative_of_a_sweep_with_injected_sums():
+    """A second derivative in forward mode adds to the adjoint's sums, and this differentiates it."""
+    c = case("gru", 2, 3, 2, 3, dtype="float64")
+
+    def third(implementation):
+        def loss(rnn, x):
+            return score(rnn(x, c.state, lengths=[3, 2], implementation=implementation))
+
+        def curved(rnn):
+            slope = jax.grad(lambda x: loss(rnn, x))
+            return score(jax.jvp(slope, (c.x,), (c.x,))[1])
+
+        return jax.jit(jax.grad(curved)).lower(c.rnn)
+
+    assert "bar_z" in third("cpu").as_text()
+    assert_close(*(third(name).compile()(c.rnn) for name in ("cpu", "reference")), 1e-12)
+
+
 def test_concurrent_calls_give_the_bits_of_serial_ones():
     cases = [case("lstm", 8, 40, 32, 64, directions=2, seed=n) for n in range(8)]
     gradient = jax.jit(jax.grad(lambda rnn, x: jnp.sum(rnn(x)[0] ** 2)))
@@ -153,7 +171,7 @@ def test_the_version_1_signature():
         ({"results": {"gates": ones(4, 5, 12)}}, "gates is repeated, or no result"),
         (
             {"target": "relu_tangent", "h": ones(4, 5, 3), "results": {"moved_w_hh": ones(3, 3)}},
-            "bar_z is missing",
+            "bar_h is missing",
         ),
         ({"target": "relu_adjoint", "results": {"dx": ones(4, 5, 2)}}, "h is missing"),
         (

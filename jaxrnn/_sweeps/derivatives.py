@@ -65,7 +65,7 @@ def _linear_jvp(
     config, is_adjoint = sweep.config, sweep.kind == "adjoint"
     read = second_order.values_read(config, sweep.results if is_adjoint else sweep.ports)
     d_values = pick(d_values, sorted(read))
-    unknowns = config.algebra.sums + config.algebra.states if d_values else ()
+    unknowns = second_order.unknowns(sweep) if d_values else ()
     outputs = bind(sweep, values, ports, sweep.results + unknowns)
     solution = pick(outputs, unknowns)
     if is_adjoint:

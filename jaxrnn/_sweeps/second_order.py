@@ -3,7 +3,7 @@
 `gates` is one more result of the tangent sweep, and so one more port of the adjoint.
 
 `moved_<value>` is a tangent of one of the adjoint's values. At those ports the adjoint is the
-derivative of an earlier adjoint, whose solution it takes as the values `bar_z`, `bar_h` and so on.
+derivative of an earlier adjoint, whose solution it takes as the values `bar_h`, `bar_z` and so on.
 The tangent sweep, being the transpose, has them as results.
 
 All this is elementwise work and products around a plain sweep. It belongs to the primitive so that
@@ -29,6 +29,16 @@ def is_extended(sweep: Sweep) -> bool:
     return sweep.kind != "forward" and any(map(_is_extra, sweep.ports + sweep.results))
 
 
+def unknowns(sweep: Sweep) -> tuple[str, ...]:
+    """What the derivative of a linear sweep needs of its solution.
+
+    An adjoint's sums are large, and follow from its states unless something was added to them.
+    """
+    cell = sweep.config.algebra
+    derivable = sweep.kind == "adjoint" and not set(cell.sums) & set(sweep.ports)
+    return cell.states if derivable else cell.sums + cell.states
+
+
 def values_read(config: Config, sources: Iterable[str]) -> set[str]:
     """The values that a linear sweep depends on, given the tangent's ports or adjoint's results."""
     weighted = (value for name in sources for value in _WEIGHTED.get(name, ()))
@@ -48,6 +58,8 @@ def right_hand_side(config: Config, values: Arrays, solution: Arrays, ports: Arr
 def expand(sweep: Sweep, values: Arrays, ports: Arrays) -> Arrays:
     bars = _without_prefix(values, BAR)
     values = {name: array for name, array in values.items() if not name.startswith(BAR)}
+    if bars and "z" not in bars:
+        bars |= per_group(functools.partial(stages.adjoint_sums, sweep.config))(values, bars)
     return (_tangent if sweep.kind == "tangent" else _adjoint)(sweep, values, bars, ports)
 
 

@@ -78,6 +78,13 @@ def right_hand_side(config: Config, values: Arrays, solution: Arrays, ports: Arr
     return add(states, recurrent, projections(config, values, pick(ports, ("x", "w_ih", "w_hh"))))
 
 
+def adjoint_sums(config: Config, values: Arrays, states: Arrays) -> Arrays:
+    """The cotangents of the sums, from those of the states."""
+    cell, flags = config.algebra, values.get("flags")
+    d = cell.adjoint(values | previous_states(config, values, flags, RESET | SKIP), states)
+    return {name: where_flagged(flags, SKIP, 0, d[name]) for name in cell.sums}
+
+
 def zero_ports(values: Arrays, names: Iterable[str]) -> Arrays:
     """Stand-ins that give `pulled_back` the types of a linear function's inputs."""
     return {n: jnp.zeros_like(values[template(n)], shape=result_shape(n, values)) for n in names}

@@ -125,7 +125,9 @@ ffi::Error CheckNothingIsMissing(Cell cell, Kind kind, const Buffers& buffers) {
   const Signature allowed = SignatureOf(cell, kind);
   Signature required = {allowed[kValue] & ~Set(kBz, kBq)};
   for (int name = 0; name < kNameCount; ++name) {
-    if (buffers.named[kMoved][name] || buffers.named[kBar][name]) required[kBar] = allowed[kBar];
+    const bool is_bar = buffers.named[kBar][name].has_value();
+    if (is_bar || buffers.named[kMoved][name]) required[kBar] |= allowed[kBar] & Set(kH, kC);
+    if (is_bar && (Set(name) & Set(kZ, kQ))) required[kBar] = allowed[kBar];
   }
   if (buffers.named[kMoved][kWih]) required[kPort] = Set(kX);
   for (int role = 0; role < kRoleCount; ++role) {

@@ -60,6 +60,7 @@ class Pass {
         sums_(buffered_rows_, q_offset_ + n_.columns),
         h_prev_(buffered_rows_, s_.results[kWhh] || s_.moved[kWhh] ? n_.hidden : 0),
         curvature_(n_.batch, s_.bars[kH] ? 6 * n_.hidden : 0),
+        bar_sums_(buffered_rows_, s_.bars[kH] ? q_offset_ + n_.columns : 0),
         h_(n_.batch, n_.hidden),
         c_(n_.batch, s_.cell == Cell::kLstm ? n_.hidden : 0),
         zeros_(1, n_.hidden) {
@@ -173,17 +174,13 @@ class Pass {
                     rows});
     };
     const Matrix<T> h_prev{h_prev_[first.buffered], 1, h_prev_.stride()};
-    if (!adjoint_) {
-      const auto bar = [&](Name sum) {
-        return Matrix<T>{RowOf(s_.bars[sum], sum, first.row), n_.columns, 1};
-      };
-      accumulate(s_.moved[kWhh], kWhh, h_prev, bar(q_offset_ ? kQ : kZ));
-      accumulate(s_.moved[kWih], kWih, {Port(kX, first.row), 1, n_.inputs}, bar(kZ));
-      return;
-    }
+    const ScratchRows<T>& cotangents = adjoint_ ? sums_ : bar_sums_;
+    if (!cotangents[0]) return;
+    const Matrix<T> z{cotangents[first.buffered], cotangents.stride(), 1};
+    const Matrix<T> q{z.data + q_offset_, z.row_stride, 1};
+    accumulate(s_.moved[kWhh], kWhh, h_prev, q);
+    accumulate(s_.moved[kWih], kWih, {Port(kX, first.row), 1, n_.inputs}, z);
     static constexpr T kOne = 1;
-    const Matrix<T> z{sums_[first.buffered], sums_.stride(), 1},
-        q{z.data + q_offset_, z.row_stride, 1};
     if (s_.results[kX]) {
       products.Add(w_ih_.Times(z.data, z.row_stride, rows, Result(kX, first.row), n_.inputs));
     }
@@ -279,12 +276,31 @@ class Pass {
     WriteSums(row, at);
   }
 
+  // The earlier adjoint's sums: given, or found again from its states, which is faster than memory.
+  void BufferBarSums(Step step, int64_t b, Row<T> row) const {
+    const int64_t at = step.row + b;
+    const auto bar = [&](Name name) { return RowOf(s_.bars[name], name, at); };
+    row.z = bar_sums_[step.buffered + b];
+    row.q = row.z + q_offset_;
+    if (Flags(at) & kSkip) return Assign(row.z, nullptr, q_offset_ + n_.columns);
+    if (bar(kZ)) {
+      Assign(row.z, bar(kZ), n_.columns);
+      return Assign(q_offset_ ? row.q : nullptr, bar(kQ), n_.columns);
+    }
+    row.h = curvature_[b];
+    row.c = row.h + n_.hidden;
+    Assign(row.h, bar(kH), n_.hidden);
+    Assign(row.c, bar(kC), n_.hidden);
+    cell().adjoint(row, n_.hidden);
+  }
+
   void WriteCurvature(Step step, int64_t b, const Row<T>& row) const {
     const int64_t at = step.row + b;
     const auto [state, boundary] = s_.cell == Cell::kLstm ? std::pair(kC, kC0) : std::pair(kH, kH0);
     T *const gates = RowOf(s_.moved[kGates], kGates, at), *const spare = curvature_[b];
     T* const now = RowOf(s_.moved[state], state, at);
     Assign(h_prev_[step.buffered + b], Flags(at) ? nullptr : row.h, n_.hidden);
+    BufferBarSums(step, b, row);
     if (Flags(at) & kSkip) {
       Assign(gates, nullptr, n_.Width(kGates));
       return Assign(now, nullptr, n_.hidden);
@@ -339,6 +355,7 @@ class Pass {
   const ScratchRows<T> sums_;       // two chunks
   const ScratchRows<T> h_prev_;     // two chunks, for the gradient of w_hh
   const ScratchRows<T> curvature_;  // the results of `Curvature` that have no better place
+  const ScratchRows<T> bar_sums_;   // two chunks
   const ScratchRows<T> h_;
   const ScratchRows<T> c_;
   const ScratchRows<T> zeros_;
