@@ -95,7 +95,7 @@ def check_call(
         )
     size = dict(zip(axes.split(", "), x.shape, strict=False))
     batch = (size["B"],) if "B" in size else ()
-    dropout = _check_dropout(dropout)
+    dropout = check_dropout(dropout)
     if key is not None:
         check_key(key)
     elif dropout:
@@ -170,7 +170,7 @@ def _check_booleans(name: str, flags: Any, shape: tuple[Dimension, ...], axes: s
     return flags != 0 if isinstance(flags, np.ndarray) else flags
 
 
-def _check_dropout(rate: Any) -> float:
+def check_dropout(rate: Any) -> float:
     if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
         raise TypeError(f"dropout must be a Python float, got {type(rate).__name__}")
     if not 0 <= float(rate) < 1:

@@ -4,8 +4,6 @@
 class UnsupportedError(NotImplementedError):
     """The implementation that was asked for by name cannot serve the call."""
 
-    __module__ = "jaxrnn"
-
     @classmethod
     def naming(cls, implementation: str, reason: str) -> "UnsupportedError":
         return cls(f"implementation={implementation!r} cannot serve this call: {reason}")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxrnn._arguments import Call, state_widths
 from jaxrnn._arrays import Dimension
+from jaxrnn._explicit_axes import with_automatic_axes
 from jaxrnn._problem import Problem, State
 
 Solver = Callable[[Problem], tuple[jax.Array, State]]
@@ -16,7 +17,13 @@ Solver = Callable[[Problem], tuple[jax.Array, State]]
 
 @functools.partial(jax.jit, static_argnames="solve")
 def execute(call: Call, solve: Solver) -> tuple[jax.Array, State]:
-    problem = canonical_problem(call)
+    return with_automatic_axes(functools.partial(_execute, solve), call)
+
+
+def _execute(
+    solve: Solver, call: Call, batch_axes: tuple[str, ...] | None
+) -> tuple[jax.Array, State]:
+    problem = dataclasses.replace(canonical_problem(call), batch_axes=batch_axes)
     steps, batch = problem.x.shape[:2]
     if steps == 0 or batch == 0:
         y = jnp.zeros((steps, batch, call.sizes.directions * call.sizes.output), call.dtype)

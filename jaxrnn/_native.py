@@ -8,6 +8,7 @@ import jax
 # The module lies beside the package, not in it, so that a source checkout in the working
 # directory, which shadows the installed package, still finds it.
 module: Any
+TARGETS: list[str] = []
 try:
     module = importlib.import_module("_jaxrnn")
 except ImportError as error:
@@ -16,6 +17,9 @@ else:
     for _platform, _targets in module.registrations().items():
         for _name, _handler in _targets.items():
             jax.ffi.register_ffi_target(_name, _handler, platform=_platform)
+            TARGETS.append(_name)
+    for _name in module.registrations()["cpu"]:
+        jax.ffi.register_ffi_target_as_batch_partitionable(_name)
 
 
 def fault() -> str | None:

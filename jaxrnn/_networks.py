@@ -1,6 +1,8 @@
 """`LSTM`, `GRU` and `SimpleRNN`."""
 
 import dataclasses
+import functools
+import itertools
 import math
 import numbers
 from typing import Any, ClassVar, Self
@@ -15,7 +17,9 @@ from jaxrnn._arrays import as_float_type, as_size, promoted_type
 from jaxrnn._execute import execute
 from jaxrnn._formula import GATES, Activation, Formula, Kind, resolve_activation
 from jaxrnn._problem import State
-from jaxrnn._weights import Layers, Sizes, Weights, present
+from jaxrnn._weights import Layers, Weights, present
+
+Shapes = list[list[dict[str, tuple[int, ...]]]]
 
 
 def _option(default: Any) -> Any:
@@ -63,42 +67,26 @@ class Network:
         **options: Any,
     ) -> Self:
         """A network with every weight drawn uniformly from ±1/√H. `options` go to the class."""
-        sizes = _check_sizes(input_size, hidden_size, num_layers, bidirectional)
-        return cls._draw(key, sizes, bias, dtype, {}, options)
+        shapes = weight_shapes(cls, input_size, hidden_size, num_layers, bidirectional, bias)
+        return cls._draw(key, shapes, dtype, options)
 
     @classmethod
     def _draw(
-        cls,
-        key: jax.Array,
-        sizes: Sizes,
-        bias: bool,
-        dtype: DTypeLike,
-        extra_shapes: dict[str, tuple[int, ...]],
-        options: dict[str, Any],
+        cls, key: jax.Array, shapes: Shapes, dtype: DTypeLike, options: dict[str, Any]
     ) -> Self:
         check_key(key)
         dtype = as_float_type("dtype", dtype)
-        columns, bound = GATES[cls._kind] * sizes.hidden, 1 / math.sqrt(sizes.hidden)
-        biases = {"b_ih": (columns,), "b_hh": (columns,)} if check_flag("bias", bias) else {}
+        bound = 1 / math.sqrt(shapes[0][0]["w_ih"][1] // GATES[cls._kind])
+        keys = (jax.random.fold_in(key, n) for n in itertools.count())
 
-        def draw(layer: int, direction: int) -> Weights:
-            inputs = sizes.directions * sizes.output if layer else sizes.input
-            shapes = {"w_ih": (inputs, columns), "w_hh": (sizes.output, columns)}
-            own_key = jax.random.fold_in(key, 2 * layer + direction)
-            leaves = {
-                name: jax.random.uniform(
-                    jax.random.fold_in(own_key, n), shape, dtype, -bound, bound
-                )
-                for n, (name, shape) in enumerate({**shapes, **biases, **extra_shapes}.items())
-            }
-            return Weights(**leaves)
+        def draw(shapes: dict[str, tuple[int, ...]]) -> Weights:
+            uniform = functools.partial(
+                jax.random.uniform, dtype=dtype, minval=-bound, maxval=bound
+            )
+            return Weights(**{name: uniform(next(keys), shape) for name, shape in shapes.items()})
 
-        layers = tuple(
-            tuple(draw(layer, direction) for direction in range(sizes.directions))
-            for layer in range(sizes.layers)
-        )
-        network = cls(layers, **options)
-        check_network(formula_of(network), layers)
+        network = cls(tuple(tuple(map(draw, layer)) for layer in shapes), **options)
+        check_network(formula_of(network), network.layers)
         return network
 
     def __call__(
@@ -237,14 +225,10 @@ class LSTM(Network):
         **options: Any,
     ) -> Self:
         """A network with every weight drawn uniformly from ±1/√H. `options` go to the class."""
-        sizes = _check_sizes(input_size, hidden_size, num_layers, bidirectional)
-        shapes: dict[str, tuple[int, ...]] = {}
-        if proj_size is not None:
-            sizes = sizes._replace(output=as_size("proj_size", proj_size))
-            shapes["w_proj"] = (sizes.hidden, sizes.output)
-        if check_flag("peepholes", peepholes):
-            shapes["peepholes"] = (3, sizes.hidden)
-        return cls._draw(key, sizes, bias, dtype, shapes, options)
+        sizes = input_size, hidden_size, num_layers, bidirectional
+        return cls._draw(
+            key, weight_shapes(cls, *sizes, bias, proj_size, peepholes), dtype, options
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -302,15 +286,33 @@ def formula_of(network: Network) -> Formula:
     )
 
 
-def _check_sizes(input_size: int, hidden_size: int, num_layers: int, bidirectional: bool) -> Sizes:
+def weight_shapes(
+    network_class: type[Network],
+    input_size: int,
+    hidden_size: int,
+    num_layers: int,
+    bidirectional: bool,
+    bias: bool,
+    proj_size: int | None = None,
+    peepholes: bool = False,
+) -> Shapes:
+    """For each layer and direction, the shape of each weight that is present."""
     hidden = as_size("hidden_size", hidden_size)
-    return Sizes(
-        layers=as_size("num_layers", num_layers),
-        directions=2 if check_flag("bidirectional", bidirectional) else 1,
-        input=as_size("input_size", input_size),
-        hidden=hidden,
-        output=hidden,
-    )
+    output = hidden if proj_size is None else as_size("proj_size", proj_size)
+    columns = GATES[network_class._kind] * hidden
+    directions = 2 if check_flag("bidirectional", bidirectional) else 1
+    shared: dict[str, tuple[int, ...]] = {"w_hh": (output, columns)}
+    if check_flag("bias", bias):
+        shared |= {"b_ih": (columns,), "b_hh": (columns,)}
+    if proj_size is not None:
+        shared["w_proj"] = (hidden, output)
+    if check_flag("peepholes", peepholes):
+        shared["peepholes"] = (3, hidden)
+    later_inputs = [directions * output] * (as_size("num_layers", num_layers) - 1)
+    return [
+        [{"w_ih": (inputs, columns)} | shared] * directions
+        for inputs in [as_size("input_size", input_size), *later_inputs]
+    ]
 
 
 def _as_public(state: State) -> Any:

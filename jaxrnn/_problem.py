@@ -36,3 +36,5 @@ class Problem:
     formula: Formula = static()
     dtype: np.dtype = static()  # of the user's `y`
     precision: Any = static()  # a pair of `lax.Precision`, or a dot algorithm
+    # The mesh axes that the batch is sharded over, where the user's types state them.
+    batch_axes: tuple[str, ...] | None = dataclasses.field(default=None, metadata={"static": True})

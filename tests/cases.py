@@ -1,7 +1,9 @@
 """Random networks, and comparisons, that the tests share."""
 
 import collections
+import os
 import re
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -95,6 +97,11 @@ def assert_close(got, want, tolerance=2e-5):
     for a, b in zip(got, want, strict=True):
         scale = np.abs(b).max(initial=1)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=False)
+
+
+def child_environment(**variables):
+    """For a Python process that imports what this one does."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} | variables
 
 
 def sweep_counts(program):

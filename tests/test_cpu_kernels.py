@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import kernel_probe
 import numpy as np
 import pytest
-from cases import assert_close, case, score
+from cases import assert_close, case, child_environment, score
 
 
 def probe(instruction_set, one_processor=False):
@@ -22,8 +22,8 @@ def probe(instruction_set, one_processor=False):
     program = (
         start + f"import runpy; runpy.run_path({kernel_probe.__file__!r}, run_name='__main__')"
     )
-    environment = {"JAXRNN_CPU_ISA": instruction_set, "PYTHONPATH": os.pathsep.join(sys.path)}
-    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | environment)
+    environment = child_environment(JAXRNN_CPU_ISA=instruction_set)
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment)
     return pickle.loads(output)
 
 
@@ -73,7 +73,7 @@ def test_the_number_of_threads_changes_no_bit():
 
 def test_an_unknown_instruction_set_is_explained():
     report = subprocess.check_output(
-        [sys.executable, "-m", "jaxrnn"], env=os.environ | {"JAXRNN_CPU_ISA": "mmx"}, text=True
+        [sys.executable, "-m", "jaxrnn"], env=child_environment(JAXRNN_CPU_ISA="mmx"), text=True
     )
     assert "unavailable: JAXRNN_CPU_ISA must be one of" in report and "got 'mmx'" in report
 
@@ -97,7 +97,7 @@ def test_masks_and_resets_across_chunks_and_threads(cell, batch, hidden):
 
 
 def test_the_second_derivative_of_a_sweep_with_injected_sums():
-    """A second derivative in forward mode adds to the adjoint's sums, and this differentiates it."""
+    """A Hessian-vector product adds to the adjoint's sums, and this differentiates that."""
     c = case("gru", 2, 3, 2, 3, dtype="float64")
 
     def third(implementation):

@@ -1,6 +1,5 @@
 import re
 
-import jax
 import numpy as np
 import pytest
 
@@ -10,10 +9,10 @@ from jaxrnn.demo.__main__ import main
 TEXT = "Façade, naïve 東京.\n" * 60
 
 
+@pytest.mark.usefixtures("lenient_promotion")
 def test_it_learns_a_file_with_a_gradient_penalty(tmp_path, capsys):
     (path := tmp_path / "text").write_text(TEXT, "utf-8")
-    with jax.numpy_dtype_promotion("standard"):  # for optax
-        main(["--text", str(path), "--steps", "25", "--penalty"])
+    main(["--text", str(path), "--steps", "25", "--penalty"])
     output = capsys.readouterr()
     assert "implementation: cpu" in output.out and "25/25" in output.err
     assert float(re.search(r"held-out loss: (\S+)", output.out)[1]) < 0.2

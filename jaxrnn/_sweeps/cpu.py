@@ -5,13 +5,16 @@ from typing import Any
 
 import jax
 
-from jaxrnn._sweeps import second_order, stages
+from jaxrnn._sweeps import partitioning, second_order, stages
 from jaxrnn._sweeps.ports import MOVED, PARAMETERS, Sweep, SweepFunction
 from jaxrnn._sweeps.primitives import bind
 
 
-def simplification(sweep: Sweep) -> SweepFunction | None:
-    """The sweep in terms of simpler ones, if it has ports that only forward mode uses."""
+def simplification(context: Any, sweep: Sweep) -> SweepFunction | None:
+    """The sweep in terms of others, unless it can be one custom call.
+
+    The kernels lack the ports that only forward mode uses, and need a sharded batch in groups.
+    """
     moves_weights = sweep.kind == "tangent" and PARAMETERS & set(sweep.ports)
     lacks_kernel = sweep.kind == "tangent" and "gates" in sweep.results
     lacks_kernel = lacks_kernel or any(name.startswith(MOVED) for name in sweep.ports)
@@ -20,6 +23,8 @@ def simplification(sweep: Sweep) -> SweepFunction | None:
     if moves_weights:
         run = functools.partial(bind, sweep)
         return functools.partial(stages.project_outside, sweep, PARAMETERS, run)
+    if not sweep.partitioned and (devices := partitioning.device_count(context)) > 1:
+        return functools.partial(partitioning.batch_as_groups, sweep, devices)
     return None
 
 
@@ -27,7 +32,9 @@ def lower(context: Any, *operands: Any, sweep: Sweep) -> Any:
     def tagged(name: str) -> str:
         return name if sweep.kind == "forward" or name.startswith(MOVED) else f"d{name}"
 
-    return jax.ffi.ffi_lowering(f"jaxrnn_{sweep.config.cell}_{sweep.kind}_v1")(
+    target = f"jaxrnn_{sweep.config.cell}_{sweep.kind}_v1"
+    attributes = partitioning.attributes(context, sweep) if sweep.partitioned else None
+    return jax.ffi.ffi_lowering(target, extra_attributes=attributes)(
         context,
         *operands,
         operands=" ".join([*sweep.values, *map(tagged, sweep.ports)]),

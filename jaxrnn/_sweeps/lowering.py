@@ -24,7 +24,7 @@ def _lower(context: Any, *operands: Any, sweep: Sweep, on_cpu: bool) -> Any:
     if name == "cpu" and not on_cpu:
         raise UnsupportedError.naming(name, "the program is being compiled for another platform")
     if on_cpu and name != "reference" and _native.cpu_fault() is None:
-        function = cpu.simplification(sweep)
+        function = cpu.simplification(context, sweep)
         if function is None:
             return cpu.lower(context, *operands, sweep=sweep)
     else:

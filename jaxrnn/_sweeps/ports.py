@@ -57,6 +57,7 @@ class Sweep:
     values: tuple[str, ...]
     ports: tuple[str, ...]
     results: tuple[str, ...]
+    partitioned: bool = False  # set while lowering, once the batch has been cut into groups
 
     def named(self, operands: Sequence[Item]) -> tuple[dict[str, Item], dict[str, Item]]:
         """The values and the ports, or anything else of which there is one for each operand."""

@@ -9,16 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrnn._optional import needs_extra
 from jaxrnn.demo import _text
 from jaxrnn.demo._model import Model, loss, sample
 
-try:
+with needs_extra("demo"):
     import optax
     from tqdm import trange
-except ImportError as error:
-    raise ImportError(
-        f"the demo needs {error.name}: run `pip install '.[demo]'` in jaxrnn's checkout"
-    ) from error
 
 _BATCH = 16
 _LEARNING_RATE = 1e-2

@@ -1,0 +1,86 @@
+"""Keeps a sharded batch sharded through a custom call.
+
+XLA gathers the operands of a call that it does not know, unless the sharded axes lead in every
+operand. The group axes do. So a batch is cut into as many groups as there are devices, each with
+its own view of the weights, which costs nothing if the batch is sharded that way.
+"""
+
+import dataclasses
+import math
+import string
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jaxrnn._algebra import Arrays
+from jaxrnn._sweeps.ports import PARAMETERS, SEQUENCES, Sweep, group_rank, stem
+from jaxrnn._sweeps.primitives import bind
+
+
+def device_count(context: Any) -> int:
+    """Over how many devices XLA may still spread the sweep that is being lowered."""
+    if any(jax.export.is_symbolic_dim(n) for aval in context.avals_in for n in aval.shape):
+        return 1
+    mesh = context.avals_in[0].sharding.mesh
+    if mesh.manual_axes:
+        return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+    return getattr(context.module_context.axis_context, "num_devices", 1)
+
+
+def batch_as_groups(sweep: Sweep, devices: int, values: Arrays, ports: Arrays) -> Arrays:
+    """Runs the sweep on `[*G, *K, T, *(B/K), ...]` in place of `[*G, T, *B, ...]`."""
+    rank = group_rank(values)
+    batch = values["h0"].shape[rank:-1]
+    parts = tuple(math.gcd(size, devices) for size in batch)
+    cut = [n for size, k in zip(batch, parts, strict=True) for n in (k, size // k)]
+    group_axes = tuple(range(rank, rank + len(batch)))
+
+    def first_batch_axis(name: str) -> int:
+        return rank + (stem(name) in SEQUENCES)
+
+    def part_axes(name: str) -> list[int]:
+        return [first_batch_axis(name) + 2 * n for n in range(len(batch))]
+
+    def split(name: str, array: jax.Array) -> jax.Array:
+        if stem(name) in PARAMETERS:
+            shape = array.shape[:rank] + parts + array.shape[rank:]
+            return jnp.broadcast_to(jnp.expand_dims(array, group_axes), shape)
+        first = first_batch_axis(name)
+        array = array.reshape(*array.shape[:first], *cut, *array.shape[first + len(batch) :])
+        return jnp.moveaxis(array, part_axes(name), group_axes)
+
+    def join(name: str, array: jax.Array) -> jax.Array:
+        if stem(name) in PARAMETERS:
+            return array.sum(group_axes)
+        array = jnp.moveaxis(array, group_axes, part_axes(name))
+        return array.reshape(*array.shape[: first_batch_axis(name)], *batch, array.shape[-1])
+
+    values, ports = ({k: split(k, v) for k, v in arrays.items()} for arrays in (values, ports))
+    results = bind(dataclasses.replace(sweep, partitioned=True), values, ports, sweep.results)
+    return {name: join(name, array) for name, array in results.items()}
+
+
+def attributes(context: Any, sweep: Sweep) -> dict[str, Any]:
+    """Tells XLA that the group axes may be sharded alike in all buffers, and no other axis."""
+    rank = group_rank(sweep.named(context.avals_in)[0])
+    letters = string.ascii_lowercase[8:]  # Shardy's factors are i to z, then z_1 and so on
+    sizes = list(context.avals_in[0].shape[:rank])
+
+    def factor(n: int) -> str:
+        return letters[n] if n < len(letters) else f"z_{n - len(letters) + 1}"
+
+    def mapping(aval: Any) -> str:
+        own = range(len(sizes), len(sizes) + aval.ndim - rank)
+        sizes.extend(aval.shape[rank:])
+        return f"[{', '.join(map(factor, [*range(rank), *own]))}]"
+
+    operands, results = (", ".join(map(mapping, a)) for a in (context.avals_in, context.avals_out))
+    all_sizes = ", ".join(f"{factor(n)}={size}" for n, size in enumerate(sizes))
+    whole = ", ".join(map(factor, range(rank, len(sizes))))
+    rule = f"({operands})->({results}) {{{all_sizes}}} need_replication={{{whole}}}, custom"
+    return {
+        "sdy.sharding_rule": mlir.ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}>"),
+        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(rank)}),
+    }
