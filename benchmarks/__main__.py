@@ -38,6 +38,7 @@ def parse_arguments(platform: str) -> argparse.Namespace:
     ]:
         parser.add_argument(option, nargs="+", choices=choices, default=choices)
     parser.add_argument("--implementation", help="jaxrnn's; by default its own choice")
+    parser.add_argument("--drop-in", action="store_true", help="time jaxrnn.linen.RNN as jaxrnn")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--rounds", type=int, default=8, help="turns that each contender takes")
     parser.add_argument("--seconds", type=float, default=1.5, help="for one contender and job")
@@ -130,9 +131,8 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the card too
     platform = "cpu" if jax.default_backend() == "cpu" else "gpu"
     arguments = parse_arguments(platform)
-    field: dict[str, Contender] = {
-        OURS: functools.partial(contenders.ours, arguments.implementation)
-    }
+    network = functools.partial(contenders.ours, arguments.implementation)
+    field: dict[str, Contender] = {OURS: contenders.our_drop_in if arguments.drop_in else network}
     field |= {name: contenders.peers(platform)[name] for name in arguments.peers}
     results = {
         (workload.name, job): compare(workload, job, field, arguments)

@@ -60,15 +60,22 @@ def _jax_entry(
 
 
 def ours(implementation: str | None, network: Any, x: jax.Array, job: str) -> Entry:
-    import _jaxrnn
-
     def apply(network: Any, x: jax.Array) -> jax.Array:
         return network(x, time_major=True, implementation=implementation)[0]
 
     try:
-        entry = _jax_entry(apply, network, x, job)
+        return _with_heap_scratch(_jax_entry(apply, network, x, job))
     except jaxrnn.UnsupportedError as reason:
         raise Unable(str(reason)) from None
+
+
+def our_drop_in(network: Any, x: jax.Array, job: str) -> Entry:
+    return _with_heap_scratch(flax_rnn(True, network, x, job))
+
+
+def _with_heap_scratch(entry: Entry) -> Entry:
+    import _jaxrnn
+
     _jaxrnn.take_peak_scratch_bytes()
     for _ in range(3):  # two kernels may or may not overlap
         entry.run()
@@ -114,8 +121,11 @@ def scan(unroll: int, network: Any, x: jax.Array, job: str) -> Entry:
     return _jax_entry(_stacked(one_pass), network.layers, x, job)
 
 
-def flax_rnn(network: Any, x: jax.Array, job: str) -> Entry:
+def flax_rnn(drop_in: bool, network: Any, x: jax.Array, job: str) -> Entry:
+    """One linen model, on Flax's `RNN` or on ours."""
     import flax.linen as nn
+
+    import jaxrnn.linen
 
     is_lstm, hidden = isinstance(network, jaxrnn.LSTM), len(network.layers[0][0].w_hh)
 
@@ -133,7 +143,8 @@ def flax_rnn(network: Any, x: jax.Array, job: str) -> Entry:
 
     def one_pass(variables: Any, x: jax.Array, reverse: bool) -> Any:
         cell = (nn.OptimizedLSTMCell if is_lstm else nn.GRUCell)(hidden, param_dtype=x.dtype)
-        return nn.RNN(cell, time_major=True, reverse=reverse, keep_order=True).apply(variables, x)
+        rnn = jaxrnn.linen.RNN if drop_in else nn.RNN
+        return rnn(cell, time_major=True, reverse=reverse, keep_order=True).apply(variables, x)
 
     layers = [[parameters(w) for w in layer] for layer in network.layers]
     return _jax_entry(_stacked(one_pass), layers, x, job)
@@ -252,7 +263,7 @@ def peers(platform: str) -> dict[str, Contender]:
     everywhere: dict[str, Contender] = {
         "scan": functools.partial(scan, 1),
         "scan unroll=8": functools.partial(scan, 8),
-        "flax": flax_rnn,
+        "flax": functools.partial(flax_rnn, False),
         "torch": torch_nn,
     }
     if platform == "cpu":

@@ -1,0 +1,1 @@
+"""What the Flax NNX, Flax linen and Haiku modules share. Nothing here imports those libraries."""

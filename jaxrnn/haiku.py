@@ -1,0 +1,139 @@
+"""Layers for Haiku, and a drop-in for its `dynamic_unroll`."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn import _networks
+from jaxrnn._arrays import as_float_type
+from jaxrnn._frameworks.fused import Unfusable, require
+from jaxrnn._frameworks.layer import Layer, input_size_of
+from jaxrnn._optional import needs_extra
+
+with needs_extra("haiku"):
+    import haiku as hk
+
+    from jaxrnn._frameworks import haiku_cores
+
+__all__ = ["GRU", "LSTM", "SimpleRNN", "dynamic_unroll"]
+
+
+class _Layer(hk.Module):
+    """A stack of recurrent layers over whole sequences. Unlike a core, it is batch-major.
+
+    Args:
+        hidden_size: H, the number of units.
+        num_layers, bidirectional: As in a network's `init`.
+        with_bias: Whether there are biases.
+        dropout: The rate between layers. Its keys come from `hk.next_rng_key`.
+        dtype: The type to compute in; by default, the promoted type of input and parameters.
+        param_dtype: The parameters' type.
+        w_i_init: For `w_ih`; by default `VarianceScaling`.
+        w_h_init: For `w_hh` and `w_proj`; by default `VarianceScaling`.
+        b_init: For the biases and peepholes; by default zeros.
+        name: The module's name.
+        **options: The network's options, and an LSTM's `proj_size` and `peepholes`.
+    """
+
+    _network_class: ClassVar[type[_networks.Network]]
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        with_bias: bool = True,
+        dropout: float = 0.0,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        w_i_init: Callable[..., Any] | None = None,
+        w_h_init: Callable[..., Any] | None = None,
+        b_init: Callable[..., Any] | None = None,
+        name: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(name=name)
+        self.hidden_size = hidden_size
+        self._layer = Layer(
+            self._network_class,
+            hidden_size,
+            num_layers,
+            bidirectional,
+            with_bias,
+            dropout,
+            dtype,
+            tuple(options.items()),
+        )
+        self._param_dtype = as_float_type("param_dtype", param_dtype)
+        self._inits = {
+            "kernel": w_i_init or hk.initializers.VarianceScaling(),
+            "recurrent_kernel": w_h_init or hk.initializers.VarianceScaling(),
+            "bias": b_init or jnp.zeros,
+        }
+
+    def __call__(
+        self, x: Any, state: Any = None, *, deterministic: bool = False, **arguments: Any
+    ) -> tuple[jax.Array, Any]:
+        """Takes a network's arguments, and returns `(y, state)`. `deterministic` stops dropout."""
+
+        def parameter(name: str, role: str, shape: tuple[int, ...]) -> jax.Array:
+            return hk.get_parameter(name, shape, self._param_dtype, init=self._inits[role])
+
+        network = self._layer.network(input_size_of(x), parameter)
+        return self._layer.call(network, x, state, deterministic, hk.next_rng_key, arguments)
+
+
+class LSTM(_Layer):
+    """`jaxrnn.LSTM` as a module: `y, (h, c) = LSTM(64, num_layers=2)(x, lengths=lengths)`."""
+
+    _network_class = _networks.LSTM
+
+
+class GRU(_Layer):
+    """`jaxrnn.GRU` as a module: `y, h = GRU(64, num_layers=2)(x, lengths=lengths)`."""
+
+    _network_class = _networks.GRU
+
+
+class SimpleRNN(_Layer):
+    """`jaxrnn.SimpleRNN` as a module: `y, h = SimpleRNN(64, activation="relu")(x)`."""
+
+    _network_class = _networks.SimpleRNN
+
+
+def dynamic_unroll(
+    core: Any,
+    input_sequence: Any,
+    initial_state: Any,
+    time_major: bool = True,
+    reverse: bool = False,
+    return_all_states: bool = False,
+    unroll: int = 1,
+) -> tuple[Any, Any]:
+    """`hk.dynamic_unroll`, with the same arguments and parameters, on jaxrnn's networks.
+
+    It fuses `hk.LSTM`, `hk.GRU` and `hk.VanillaRNN`, also inside `hk.ResetCore` and `hk.DeepRNN`,
+    whose other layers may be `hk.Linear` and the usual activations of `jax.nn`. Haiku's loop runs
+    anything else: a subclass, `return_all_states`, or a call under a custom getter, an interceptor
+    or a mixed-precision policy.
+    """
+
+    def flip(array: jax.Array) -> jax.Array:
+        return jnp.flip(array, 0) if reverse else array
+
+    def swap(array: jax.Array) -> jax.Array:
+        return array if time_major else jnp.swapaxes(array, 0, 1)
+
+    with contextlib.suppress(Unfusable):
+        require(not return_all_states)
+        # Flipping, unlike our `reverse`, resets before a flagged step as Haiku does.
+        inputs = jax.tree.map(lambda array: flip(swap(array)), input_sequence)
+        y, state = haiku_cores.unroll(core, inputs, initial_state)
+        return swap(flip(y)), state
+    return hk.dynamic_unroll(
+        core, input_sequence, initial_state, time_major, reverse, return_all_states, unroll
+    )

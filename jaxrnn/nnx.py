@@ -1,0 +1,221 @@
+"""Layers for Flax NNX, and drop-ins for its `RNN` and `Bidirectional`."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn import _networks
+from jaxrnn._arrays import as_float_type
+from jaxrnn._frameworks import flax_cells
+from jaxrnn._frameworks.fused import Unfusable, require
+from jaxrnn._frameworks.layer import Layer
+from jaxrnn._optional import needs_extra
+
+with needs_extra("flax"):
+    from flax import nnx
+    from flax.nnx.nn import dtypes
+
+__all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
+
+_KERNEL_INIT = nnx.initializers.lecun_normal()
+
+
+class _Layer(nnx.Module):
+    """A stack of recurrent layers over whole sequences.
+
+    Args:
+        in_features: I, the width of the input.
+        hidden_features: H, the number of units.
+        num_layers, bidirectional: As in a network's `init`.
+        use_bias: Whether there are biases.
+        dropout: The rate between layers. Its keys come from a fork of `rngs.dropout`.
+        deterministic: Turns dropout off. `eval()` and `train()` set it, and a call may override it.
+        dtype: The type to compute in; by default, the promoted type of input and parameters.
+        param_dtype: The parameters' type.
+        kernel_init: For `w_ih`.
+        recurrent_kernel_init: For `w_hh` and `w_proj`.
+        bias_init: For the biases and peepholes.
+        rngs: For the parameters, and for dropout.
+        **options: The network's options, and an LSTM's `proj_size` and `peepholes`.
+    """
+
+    _network_class: ClassVar[type[_networks.Network]]
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        use_bias: bool = True,
+        dropout: float = 0.0,
+        deterministic: bool = False,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        kernel_init: Callable[..., Any] = _KERNEL_INIT,
+        recurrent_kernel_init: Callable[..., Any] = flax_cells.orthogonal,
+        bias_init: Callable[..., Any] = nnx.initializers.zeros,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        self.in_features, self.hidden_features = in_features, hidden_features
+        self.deterministic = deterministic
+        self._layer = Layer(
+            self._network_class,
+            hidden_features,
+            num_layers,
+            bidirectional,
+            use_bias,
+            dropout,
+            dtype,
+            tuple(sorted(options.items())),
+        )
+        param_dtype = as_float_type("param_dtype", param_dtype)
+        inits = {
+            "kernel": kernel_init,
+            "recurrent_kernel": recurrent_kernel_init,
+            "bias": bias_init,
+        }
+
+        def create(name: str, role: str, shape: tuple[int, ...]) -> None:
+            setattr(self, name, nnx.Param(inits[role](rngs.params(), shape, param_dtype)))
+
+        self._layer.network(in_features, create)
+        self.rngs = rngs.dropout.fork() if dropout and num_layers > 1 else nnx.data(None)
+
+    def __call__(
+        self,
+        x: Any,
+        state: Any = None,
+        *,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+        **arguments: Any,
+    ) -> tuple[jax.Array, Any]:
+        """Takes a network's arguments, and returns `(y, state)`. `rngs` replaces its own."""
+
+        def next_key() -> jax.Array:
+            stream = self.rngs if rngs is None else rngs.dropout
+            if stream is None:
+                raise ValueError(
+                    "dropout needs rngs or a key: this layer was built without dropout"
+                )
+            return stream()
+
+        network = self._layer.network(self.in_features, lambda name, *_: getattr(self, name)[...])
+        deterministic = self.deterministic if deterministic is None else deterministic
+        return self._layer.call(network, x, state, deterministic, next_key, arguments)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+            deterministic: Turns dropout off.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+
+class LSTM(_Layer):
+    """`jaxrnn.LSTM` as a module: `y, (h, c) = LSTM(12, 64, rngs=rngs)(x, lengths=lengths)`."""
+
+    _network_class = _networks.LSTM
+
+
+class GRU(_Layer):
+    """`jaxrnn.GRU` as a module: `y, h = GRU(12, 64, rngs=rngs)(x, lengths=lengths)`."""
+
+    _network_class = _networks.GRU
+
+
+class SimpleRNN(_Layer):
+    """`jaxrnn.SimpleRNN` as a module: `y, h = SimpleRNN(12, 64, rngs=rngs)(x)`."""
+
+    _network_class = _networks.SimpleRNN
+
+
+# Each cell's dense layers for the input, and for the state.
+_FUSED = (["dense_i"], ["dense_h"])
+_DENSE_LAYERS: dict[type, tuple[list[str], list[str]]] = {
+    nnx.LSTMCell: (["ii", "if_", "ig", "io"], ["hi", "hf", "hg", "ho"]),
+    nnx.OptimizedLSTMCell: _FUSED,
+    nnx.GRUCell: _FUSED,
+    nnx.SimpleCell: _FUSED,
+}
+
+
+class RNN(nnx.RNN):
+    """`flax.nnx.RNN`, with the same arguments and state, on jaxrnn's kernels.
+
+    It fuses `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` and `SimpleCell` with their default
+    activations, or `SimpleCell` with ReLU. Anything else, a subclass included, runs Flax's loop.
+
+    Where it fuses, outputs beyond `seq_lengths` are zeros, and an empty row keeps its carry.
+    """
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        *,
+        initial_carry: Any = None,
+        seq_lengths: Any = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+        rngs: Any = None,
+    ) -> Any:
+        overrides: dict[str, Any] = {
+            "return_carry": return_carry,
+            "time_major": time_major,
+            "reverse": reverse,
+            "keep_order": keep_order,
+        }
+
+        def make_carry(shape: tuple[int, ...]) -> Any:
+            stream = rngs.carry.fork() if isinstance(rngs, nnx.Rngs) else rngs
+            return self.cell.initialize_carry(shape, self.rngs if stream is None else stream)
+
+        with contextlib.suppress(Unfusable):
+            (network, dtype), order = _network_in(self), flax_cells.Order.of(self, overrides)
+            return flax_cells.unroll(
+                network, dtype, inputs, initial_carry, make_carry, seq_lengths, order
+            )
+        return super().__call__(
+            inputs, initial_carry=initial_carry, seq_lengths=seq_lengths, rngs=rngs, **overrides
+        )
+
+
+class Bidirectional(nnx.Bidirectional):
+    """`flax.nnx.Bidirectional`. It uses the kernels if its halves are this module's `RNN`."""
+
+
+def _network_in(rnn: RNN) -> tuple[_networks.Network, Any]:
+    """The cell as a network, and the type that it computes in."""
+    cell = rnn.cell
+    require(type(cell) in _DENSE_LAYERS)
+    require(
+        all(axis in (None, nnx.Carry) for axis in rnn.state_axes.values())
+    )  # shared by all steps
+    sides = [[getattr(cell, name) for name in names] for names in _DENSE_LAYERS[type(cell)]]
+    layers = [layer for side in sides for layer in side]
+    require(all(map(_is_plain_linear, layers)) and len({layer.dtype for layer in layers}) == 1)
+    from_x, from_h = (
+        [flax_cells.Dense(x.kernel[...], None if x.bias is None else x.bias[...]) for x in side]
+        for side in sides
+    )
+    return flax_cells.network_of(cell, from_x, from_h), layers[0].dtype
+
+
+def _is_plain_linear(layer: Any) -> bool:
+    return (
+        type(layer) is nnx.Linear
+        and layer.dot_general is jax.lax.dot_general
+        and layer.promote_dtype is dtypes.promote_dtype
+        and layer.precision is None
+        and getattr(layer, "preferred_element_type", None) is None
+    )
