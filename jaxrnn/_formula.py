@@ -31,6 +31,9 @@ class Formula:
     gate_clip: float | None
     gate_activation: Activation
     reset_after: bool
+    # Only ONNX's LSTM operator has these.
+    state_activation: Activation | None = None  # for `c`, in place of `activation`
+    input_forget: bool = False  # f = 1 - i
 
     @property
     def cell(self) -> str:
@@ -47,6 +50,8 @@ class Formula:
             "gate_activation": self.gate_activation is not jax.nn.sigmoid,
             "gate_clip": self.gate_clip is not None,
             "reset_after=False": not self.reset_after,
+            "state_activation": self.state_activation is not None,
+            "input_forget": self.input_forget,
             "w_proj": any(weights.w_proj is not None for weights in every),
             "peepholes": any(weights.peepholes is not None for weights in every),
         }

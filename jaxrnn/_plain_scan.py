@@ -53,10 +53,13 @@ class _Cell:
         i, f, g, o = jnp.split(from_x + self.affine(h, w.w_hh, w.b_hh), 4, axis=-1)
         if w.peepholes is not None:
             i, f = i + w.peepholes[:1] * c, f + w.peepholes[1:2] * c
-        c = self.gate(f) * c + self.gate(i) * self.candidate(g)
+        i = self.gate(i)
+        c = (1 - i if self.formula.input_forget else self.gate(f)) * c + i * self.candidate(g)
         if w.peepholes is not None:
             o = o + w.peepholes[2:] * c
-        h = self.gate(o) * self.apply("activation", c)
+        h = self.gate(o) * self.apply(
+            "state_activation" if self.formula.state_activation else "activation", c
+        )
         return (h if w.w_proj is None else self.dot(h, w.w_proj)), c
 
     def gru(self, from_x: jax.Array, h: jax.Array) -> State:
