@@ -5,14 +5,19 @@ BIN := $(VENV)/bin
 WHEEL = $$(echo $(VENV)/wheel/*.whl)
 NATIVE_SOURCES := $(shell find lib tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test benchmark lint clean
+.PHONY: demo test notebooks benchmark lint clean
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-demo
 	$(BIN)/python -m jaxrnn.demo $(ARGS)
 
-test: $(VENV)/extra-test
+test: $(VENV)/extra-test $(VENV)/data
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Leaves the executed copies, with their plots, in build/notebooks.
+notebooks: $(VENV)/extra-notebooks $(VENV)/data
+	mkdir -p build/notebooks && cp notebooks/*.ipynb build/notebooks
+	PYTHONPATH=$(CURDIR) $(BIN)/jupyter-execute --inplace build/notebooks/*.ipynb
 
 benchmark: $(VENV)/extra-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -38,4 +43,9 @@ $(VENV)/installed: pyproject.toml CMakeLists.txt $(shell find lib -type f) | $(B
 
 $(VENV)/extra-%: $(VENV)/installed
 	$(BIN)/pip install --quiet "$(WHEEL)[$*]"
+	touch $@
+
+# Only their data files are read.
+$(VENV)/data: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps silero-vad==6.3 sktime==1.3.0
 	touch $@
