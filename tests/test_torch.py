@@ -56,6 +56,14 @@ def test_a_cell_inside_a_model():
         from_torch(model.state_dict())
 
 
+def test_paddles_names():
+    c = case("lstm", proj=3)
+    weights = dict(c.weights)
+    weights["weight_ho_l0"] = weights.pop("weight_hr_l0").T
+    weights["0.cell.weight_ih"] = weights["weight_ih_l0"]  # Paddle lists each parameter twice
+    assert_close(from_torch(weights), c.rnn, 0)
+
+
 def test_options_reach_the_network():
     assert from_torch(nn.RNN(2, 3).state_dict(), activation="relu").activation == "relu"
 

@@ -19,8 +19,9 @@ _FIELDS = {
     "bias_hh": "b_hh",
     "weight_hr": "w_proj",
 }
+_PADDLE_PROJECTION = "weight_ho"  # unlike every other matrix, already [H, P]
 # A cell's parameters have no layer number.
-_PARAMETER = re.compile(rf"({'|'.join(_FIELDS)})(?:_l(\d+)(_reverse)?)?")
+_PARAMETER = re.compile(rf"({'|'.join(_FIELDS)}|{_PADDLE_PROJECTION})(?:_l(\d+)(_reverse)?)?")
 _CLASSES: dict[int, type[Network]] = {4: LSTM, 3: GRU, 1: SimpleRNN}
 
 
@@ -107,7 +108,11 @@ def _read_layers(source: Mapping[Any, Any], prefix: str) -> tuple[tuple[Weights,
         name = key.removeprefix(prefix)
         if match := _PARAMETER.fullmatch(name):
             leaves = found.setdefault((int(match[2] or 0), int(bool(match[3]))), {})
-            leaves[_FIELDS[match[1]]] = _transposed_copy(key, value, 1 if "bias" in name else 2)
+            array = _transposed_copy(key, value, 1 if "bias" in name else 2)
+            if match[1] == _PADDLE_PROJECTION:
+                leaves["w_proj"] = array.T
+            else:
+                leaves[_FIELDS[match[1]]] = array
         elif _PARAMETER.match(name.removeprefix("parametrizations.")):
             # Pruning and weight norm rename a parameter; dropping it would change the network.
             raise ValueError(f"source's {key!r} is not a plain parameter; make it one first")
