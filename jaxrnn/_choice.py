@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxrnn import _cudnn, _native, _stack
+from jaxrnn import _cudnn, _miopen, _native, _stack
 from jaxrnn._arguments import Call
 from jaxrnn._errors import UnsupportedError
 from jaxrnn._execute import Solver
@@ -46,7 +46,9 @@ IMPLEMENTATIONS = {
     "cudnn": Implementation(
         _cudnn.solver, "cuda", _cudnn.fault, _cudnn.declines, only_when_named=True
     ),
-    "miopen": _absent("rocm"),
+    "miopen": Implementation(
+        _miopen.solver, "rocm", _miopen.fault, _miopen.declines, only_when_named=True
+    ),
     "cpu": Implementation(_on_sweeps("cpu"), "cpu", _native.cpu_fault, _cpu_declines),
     "reference": Implementation(_on_sweeps("reference"), None, lambda: None, lambda _: None),
 }

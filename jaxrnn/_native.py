@@ -37,3 +37,8 @@ def cpu_fault() -> str | None:
 def cudnn_fault() -> str | None:
     """Why cuDNN cannot run, if so. Loads it."""
     return fault() or module.cudnn_fault() or None
+
+
+def miopen_fault() -> str | None:
+    """Why MIOpen cannot run, if so. Loads it."""
+    return fault() or module.miopen_fault() or None

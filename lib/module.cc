@@ -6,6 +6,7 @@
 #include "cpu/instruction_sets.h"
 #include "cpu/scratch.h"
 #include "cudnn/handlers.h"
+#include "miopen/handlers.h"
 #include "registration.h"
 
 namespace py = pybind11;
@@ -26,6 +27,7 @@ py::dict AllRegistrations() {
   py::dict platforms;
   platforms["cpu"] = AsCapsules(cpu::Handlers());
   platforms["CUDA"] = AsCapsules(cudnn::Handlers());
+  platforms["ROCM"] = AsCapsules(miopen::Handlers());
   return platforms;
 }
 
@@ -38,6 +40,7 @@ PYBIND11_MODULE(_jaxrnn, m) {
   m.def("cpu_instruction_sets", &cpu::AvailableInstructionSets);
   m.def("take_peak_scratch_bytes", &cpu::TakePeakScratchBytes);
   m.def("cudnn_fault", &cudnn::Fault);
+  m.def("miopen_fault", &miopen::Fault);
 }
 
 }  // namespace jaxrnn

@@ -1,0 +1,1 @@
+target_sources(_jaxrnn PRIVATE handlers.cc)
