@@ -5,17 +5,13 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 from jax.extend.core import Primitive
 from jax.interpreters import partial_eval
 
 from jaxrnn._algebra import Arrays
 from jaxrnn._manual_axes import vary_alike
+from jaxrnn._primitives import drop_unused_results, new_primitive
 from jaxrnn._sweeps.ports import BAR, MOVED, Config, Sweep, result_shape, template
-
-forward_p = Primitive("jaxrnn_forward")
-linear_p = Primitive("jaxrnn_linear")
-PRIMITIVES = (forward_p, linear_p)
 
 
 def bind(sweep: Sweep, values: Arrays, ports: Arrays, results: Iterable[str]) -> Arrays:
@@ -42,16 +38,6 @@ def _primitive(sweep: Sweep) -> Primitive:
     return forward_p if sweep.kind == "forward" else linear_p
 
 
-@functools.partial(jax.jit, static_argnames="sweep")
-def _compiled(*operands: jax.Array, sweep: Sweep) -> list[jax.Array]:
-    return _primitive(sweep).bind(*operands, sweep=sweep)
-
-
-def _run_eagerly(*operands: jax.Array, sweep: Sweep) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return _compiled(*operands, sweep=sweep)
-
-
 def _result_types(*operands: Any, sweep: Sweep) -> list[Any]:
     values, _ = sweep.named(operands)
 
@@ -65,21 +51,9 @@ def _result_types(*operands: Any, sweep: Sweep) -> list[Any]:
     return [result_type(name) for name in sweep.results]
 
 
-def _drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """Lets `checkpoint` skip the gates. What lies between `used` and the equation varies by JAX."""
-    equation = rest[-1]
-    if not any(used):
-        return [False] * len(equation.invars), None
-    sweep = equation.params["sweep"]
-    results = tuple(name for name, keep in zip(sweep.results, used, strict=True) if keep)
-    return [True] * len(equation.invars), equation.replace(
-        outvars=[var for var, keep in zip(equation.outvars, used, strict=True) if keep],
-        params={"sweep": dataclasses.replace(sweep, results=results)},
-    )
+forward_p = new_primitive("jaxrnn_forward", _result_types)
+linear_p = new_primitive("jaxrnn_linear", _result_types)
+PRIMITIVES = (forward_p, linear_p)
 
-
-for primitive in PRIMITIVES:
-    primitive.multiple_results = True
-    primitive.def_impl(_run_eagerly)
-    primitive.def_abstract_eval(_result_types)
-    partial_eval.dce_rules[primitive] = _drop_unused_results
+for primitive in PRIMITIVES:  # lets `checkpoint` skip the gates
+    partial_eval.dce_rules[primitive] = functools.partial(drop_unused_results, "sweep")
