@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from cases import assert_close, cast, score
+from cases import IMPLEMENTATIONS, assert_close, cast, score
 from jax.test_util import check_grads
 
 from jaxrnn import cells
@@ -28,12 +28,13 @@ def by_the_oracle(cell, gates, *rest):
     return oracle.step(cell, weights | {"bias_hh": rest[0]}, gates, rest[1:])[0]
 
 
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("cell", WIDTHS)
-def test_value_gradient_and_hessian(cell):
+def test_value_gradient_and_hessian(cell, implementation):
     joined, cuts = np.concatenate(arguments(cell)), np.cumsum(WIDTHS[cell])[:-1].tolist()
 
     def ours(joined):
-        return score(getattr(cells, cell)(*jnp.split(joined, cuts)))
+        return score(getattr(cells, cell)(*jnp.split(joined, cuts), implementation=implementation))
 
     def loops(joined):
         return score(by_the_oracle(cell, *oracle.np.split(joined, cuts)), oracle.np)
@@ -44,17 +45,28 @@ def test_value_gradient_and_hessian(cell):
     )
 
 
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("cell", WIDTHS)
-def test_check_grads_to_second_order(cell):
-    step = jax.jit(functools.partial(getattr(cells, cell), implementation="reference"))
+def test_check_grads_to_second_order(cell, implementation):
+    step = jax.jit(functools.partial(getattr(cells, cell), implementation=implementation))
     check_grads(step, arguments(cell, 2, 4), order=2, modes=["rev"])
 
 
-def test_sixteen_bits_keep_their_type():
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_sixteen_bits_keep_their_type(implementation):
     args = cast(arguments("lstm", 2), "bfloat16")
-    got = cells.lstm(*args)
+    got = jax.jit(functools.partial(cells.lstm, implementation=implementation))(*args)
     assert got[0].dtype == got[1].dtype == jnp.bfloat16
     assert_close(got, cells.lstm(*cast(args, "float64")), 2**-8)
+
+
+def test_mixed_types_are_promoted():
+    gates, c_prev = arguments("lstm", 2)
+    args = cast(gates, "bfloat16"), cast(c_prev, "float32")
+    (h, c), pull_back = jax.vjp(cells.lstm, *args)
+    assert h.dtype == c.dtype == "float32"
+    assert_close((h, c), cells.lstm(*cast(args, "float64")), 1e-6)
+    assert [a.dtype for a in pull_back((h, c))] == [a.dtype for a in args]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +77,7 @@ def test_sixteen_bits_keep_their_type():
         ("h_prev", np.ones((2, 3), int)),
         ("h_prev", 1.0),
         ("implementation", "cudnn"),
+        ("implementation", ["cpu"]),
     ],
 )
 def test_errors(name, value):

@@ -28,23 +28,33 @@ void Add(const T* term, T* sum, int64_t count) {
 
 template <typename T>
 struct Lstm {
+  // tanh(c_now): as it was kept, or else computed into `room`.
+  static const T* Squashed(const Row<T>& row, T* room, int64_t n) {
+    if (row.squashed) return row.squashed;
+    ApplyTanh(row.c_now, room, n);
+    return room;
+  }
+
   static void Forward(const Row<T>& row, int64_t n) {
     T *const gates = row.gates_out ? row.gates_out : row.z, *const h = row.h, *const c = row.c;
+    T* const kept = row.squashed;
     ApplySigmoid(row.z, gates, 2 * n);
     ApplyTanh(row.z + 2 * n, gates + 2 * n, n);
     ApplySigmoid(row.z + 3 * n, gates + 3 * n, n);
     Elementwise<T, kInterleave>(n, [=](auto at) {
       const auto cell = at[gates + n] * at[c] + at[gates] * at[gates + 2 * n];
       at.Set(c, cell);
-      at.Set(h, Tanh(cell) * at[gates + 3 * n]);
+      const auto squashed = Tanh(cell);
+      at.Set(h, squashed * at[gates + 3 * n]);
+      if (kept) at.Set(kept, squashed);
     });
   }
 
   static void Tangent(const Row<T>& row, int64_t n) {
-    ApplyTanh(row.c_now, row.h, n);  // the old h has already entered z
-    Elementwise<T>(n, [n, row](auto at) {
+    const T* const tanh_c = Squashed(row, row.h, n);  // the old h has already entered z
+    Elementwise<T>(n, [n, row, tanh_c](auto at) {
       const auto i = at[row.gates], f = at[row.gates + n];
-      const auto g = at[row.gates + 2 * n], o = at[row.gates + 3 * n], squashed = at[row.h];
+      const auto g = at[row.gates + 2 * n], o = at[row.gates + 3 * n], squashed = at[tanh_c];
       const auto dc = f * at[row.c] + g * SigmoidSlope(i) * at[row.z] +
                       at[row.c_prev] * SigmoidSlope(f) * at[row.z + n] +
                       i * TanhSlope(g) * at[row.z + 2 * n];
@@ -54,10 +64,10 @@ struct Lstm {
   }
 
   static void Adjoint(const Row<T>& row, int64_t n) {
-    ApplyTanh(row.c_now, row.z, n);
-    Elementwise<T>(n, [n, row](auto at) {
+    const T* const tanh_c = Squashed(row, row.z, n);
+    Elementwise<T>(n, [n, row, tanh_c](auto at) {
       const auto i = at[row.gates], f = at[row.gates + n];
-      const auto g = at[row.gates + 2 * n], o = at[row.gates + 3 * n], squashed = at[row.z];
+      const auto g = at[row.gates + 2 * n], o = at[row.gates + 3 * n], squashed = at[tanh_c];
       const auto dh = at[row.h], dc = at[row.c] + o * TanhSlope(squashed) * dh;
       at.Set(row.z, g * SigmoidSlope(i) * dc);
       at.Set(row.z + n, at[row.c_prev] * SigmoidSlope(f) * dc);
@@ -79,10 +89,10 @@ struct Lstm {
   }
 
   static void Curve(const Row<T>& row, const Curvature<T>& out, int64_t n) {
-    ApplyTanh(row.c_now, out.state_now, n);
-    Elementwise<T>(n, [n, row, out](auto at) {
+    const T* const tanh_c = Squashed(row, out.state_now, n);
+    Elementwise<T>(n, [n, row, out, tanh_c](auto at) {
       const auto i = at[row.gates], f = at[row.gates + n];
-      const auto g = at[row.gates + 2 * n], o = at[row.gates + 3 * n], squashed = at[out.state_now];
+      const auto g = at[row.gates + 2 * n], o = at[row.gates + 3 * n], squashed = at[tanh_c];
       const auto z_i = at[row.z], z_f = at[row.z + n];
       const auto z_g = at[row.z + 2 * n], z_o = at[row.z + 3 * n];
       const auto c_prev = at[row.c_prev], dc_prev = at[row.c], bar_h = at[out.bar_h];

@@ -7,13 +7,13 @@
 
 #include <algorithm>
 #include <new>
-#include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
+#include "buffers.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/scratch.h"
+#include "cpu/step_handlers.h"
 #include "cpu/sweeps.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -21,7 +21,8 @@ namespace jaxrnn::cpu {
 namespace {
 
 namespace ffi = xla::ffi;
-using Shape = std::vector<int64_t>;
+using buffers::Check, buffers::FillSlots, buffers::Invalid;
+using buffers::Shape, buffers::ShapeOf, buffers::Slot;
 using NameSet = uint32_t;
 
 // In the order of `Name`.
@@ -60,25 +61,10 @@ constexpr Signature SignatureOf(Cell cell, Kind kind) {
   return {values, per_step | finals | gates, 0, per_step | inputs | weights | biases, 0};
 }
 
-using Slot = std::optional<ffi::AnyBuffer>;
-
 struct Buffers {
   Slot named[kRoleCount][kNameCount];
   Slot flags;
 };
-
-ffi::Error Invalid(std::string_view name, const std::string& problem) {
-  return ffi::Error::InvalidArgument("jaxrnn: " + std::string(name) + " " + problem);
-}
-
-std::vector<std::string_view> Words(std::string_view text) {
-  std::vector<std::string_view> words;
-  while (!text.empty()) {
-    words.push_back(text.substr(0, text.find(' ')));
-    text.remove_prefix(std::min(text.size(), words.back().size() + 1));
-  }
-  return words;
-}
 
 std::string Word(Kind kind, int role, int name) {
   return std::string(PrefixOf(kind, role)).append(kNames[name]);
@@ -99,28 +85,6 @@ Slot* FindSlot(Cell cell, Kind kind, bool is_result, std::string_view word, Buff
   return nullptr;
 }
 
-ffi::Error NameBuffers(Cell cell, Kind kind, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                       std::string_view operands, std::string_view results, Buffers& buffers) {
-  const std::vector<std::string_view> inputs = Words(operands), outputs = Words(results);
-  if (inputs.size() != args.size()) return Invalid("operands", "must name every operand");
-  if (outputs.size() != rets.size()) return Invalid("results", "must name every result");
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    Slot* slot = FindSlot(cell, kind, /*is_result=*/false, inputs[i], buffers);
-    if (!slot || *slot) return Invalid(inputs[i], "is repeated, or no operand of this target");
-    auto buffer = args.get<ffi::AnyBuffer>(i);
-    if (buffer.has_error()) return buffer.error();
-    *slot = *buffer;
-  }
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    Slot* slot = FindSlot(cell, kind, /*is_result=*/true, outputs[i], buffers);
-    if (!slot || *slot) return Invalid(outputs[i], "is repeated, or no result of this target");
-    auto buffer = rets.get<ffi::AnyBuffer>(i);
-    if (buffer.has_error()) return buffer.error();
-    *slot = **buffer;
-  }
-  return ffi::Error::Success();
-}
-
 ffi::Error CheckNothingIsMissing(Cell cell, Kind kind, const Buffers& buffers) {
   const Signature allowed = SignatureOf(cell, kind);
   Signature required = {allowed[kValue] & ~Set(kBz, kBq)};
@@ -138,25 +102,6 @@ ffi::Error CheckNothingIsMissing(Cell cell, Kind kind, const Buffers& buffers) {
     }
   }
   return ffi::Error::Success();
-}
-
-Shape ShapeOf(const ffi::AnyBuffer& buffer) {
-  return {buffer.dimensions().begin(), buffer.dimensions().end()};
-}
-
-std::string Describe(const Shape& shape) {
-  std::string text;
-  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
-}
-
-ffi::Error Check(std::string_view name, const ffi::AnyBuffer& buffer, ffi::DataType type,
-                 const Shape& shape) {
-  if (buffer.element_type() != type) {
-    return Invalid(name, type == ffi::S8 ? "must be int8" : "must have the type of w_hh");
-  }
-  if (ShapeOf(buffer) == shape) return ffi::Error::Success();
-  return Invalid(name, "must have shape " + Describe(shape) + ", got " + Describe(ShapeOf(buffer)));
 }
 
 // Reads the sizes off w_hh [*G, H, N] and x [*G, T, *B, I], and holds every buffer to them.
@@ -187,12 +132,13 @@ ffi::Error CheckShapes(Cell cell, Kind kind, const Buffers& buffers, Sizes& n) {
     for (int name = 0; name < kNameCount; ++name) {
       const Slot& slot = buffers.named[role][name];
       if (!slot) continue;
-      ffi::Error error = Check(Word(kind, role, name), *slot, type, shape_of(Name(name)));
+      ffi::Error error =
+          Check(Word(kind, role, name), *slot, type, "have the type of w_hh", shape_of(Name(name)));
       if (error.failure()) return error;
     }
   }
   if (!buffers.flags) return ffi::Error::Success();
-  return Check("flags", *buffers.flags, ffi::S8, Shape(x.begin(), x.end() - 1));
+  return Check("flags", *buffers.flags, ffi::S8, "be int8", Shape(x.begin(), x.end() - 1));
 }
 
 template <typename T>
@@ -228,7 +174,9 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
   if (!chosen.kernels) return ffi::Error(ffi::ErrorCode::kFailedPrecondition, chosen.fault);
   Buffers buffers;
   Sizes sizes;
-  ffi::Error error = NameBuffers(cell, kind, args, rets, operands, results, buffers);
+  ffi::Error error = FillSlots(args, rets, operands, results, [&](bool is_result, auto word) {
+    return FindSlot(cell, kind, is_result, word, buffers);
+  });
   if (error.success()) error = CheckNothingIsMissing(cell, kind, buffers);
   if (error.success()) error = CheckShapes(cell, kind, buffers, sizes);
   if (error.failure()) return error;
@@ -266,7 +214,7 @@ void AddCell(const std::string& name, Registrations& all) {
 }  // namespace
 
 Registrations Handlers() {
-  Registrations all;
+  Registrations all = StepHandlers();
   AddCell<Cell::kLstm>("lstm", all);
   AddCell<Cell::kGru>("gru", all);
   AddCell<Cell::kTanh>("tanh", all);

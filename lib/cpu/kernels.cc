@@ -3,6 +3,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/cells.h"
+#include "cpu/conversions.h"
 #include "cpu/multiply.h"
 
 namespace jaxrnn::cpu {
@@ -21,9 +22,13 @@ constexpr Kernels<T> kKernels = {kLanes<T>,
                                  {kCell<T, Lstm<T>>, kCell<T, Gru<T>>,
                                   kCell<T, Simple<T, TanhUnit>>, kCell<T, Simple<T, ReluUnit>>}};
 
+template <typename Format>
+constexpr Conversion kConversion = {Widen<Format>, Round<Format>};
+
 }  // namespace
 
 namespace JAXRNN_ISA {
-extern const KernelTable kTable = {kKernels<float>, kKernels<double>};
+extern const KernelTable kTable = {kKernels<float>, kKernels<double>, kConversion<Bfloat16>,
+                                   kConversion<Float16>};
 }
 }  // namespace jaxrnn::cpu

@@ -61,6 +61,9 @@ struct Row {
   const T* c_now;
   const T* h_prev;
   const T* c_prev;
+
+  // An LSTM's tanh(c_now). Where there is room, forward keeps it, and the others read it.
+  T* squashed = nullptr;
 };
 
 // What a tangent step adds to a second derivative: the gradient of <bar, its new state> in the
@@ -96,9 +99,17 @@ struct Kernels {
   CellKernels<T> cells[kCellCount];
 };
 
+// Between float32 and a 16-bit type. Rounding is to the nearest, with ties to even.
+struct Conversion {
+  void (*widen)(const uint16_t* from, float* to, int64_t count);
+  void (*round)(const float* from, uint16_t* to, int64_t count);
+};
+
 struct KernelTable {
   Kernels<float> f32;
   Kernels<double> f64;
+  Conversion bf16;
+  Conversion f16;
 };
 
 }  // namespace jaxrnn::cpu

@@ -1,0 +1,46 @@
+// The buffers of a single step's custom call. Nothing here depends on the platform.
+//
+// jaxrnn/_steps/ports.py gives their meaning. With `prev` for c_prev or h_prev, and q only in a
+// GRU and c only in an LSTM, the names are
+//
+//            operands                                        results
+//   forward  z q prev                                        h c
+//   linear   z q prev  bar_h bar_c  dz dq dprev dh dc        dz dq dprev dh dc
+//
+// All but the operands z, q and prev are optional. All have one float type, and the shape of prev
+// but for the last axis of z and q. Any result may be the memory of an operand of its shape.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "cpu/kernels.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxrnn::cpu {
+
+// An absent buffer is null: zeros as an operand, and unwanted as a result.
+struct StepBuffers {
+  enum Name { kZ, kQ, kPrev, kH, kC, kNameCount };
+
+  Cell cell;
+  bool linear;
+  xla::ffi::DataType type;
+  int64_t rows;  // the product of all axes but the last
+  int64_t hidden;
+  std::array<const void*, kNameCount> values;
+  std::array<const void*, kNameCount> bars;
+  std::array<const void*, kNameCount> ports;
+  std::array<void*, kNameCount> results;
+
+  // The last axis of a buffer, in multiples of `hidden`.
+  int64_t Parts(int name) const { return name > kQ ? 1 : cell == Cell::kLstm ? 4 : 3; }
+};
+
+// Names and checks every buffer. `cell` is an LSTM or a GRU.
+xla::ffi::ErrorOr<StepBuffers> ReadStepBuffers(Cell cell, bool linear, xla::ffi::RemainingArgs args,
+                                               xla::ffi::RemainingRets rets,
+                                               std::string_view operands, std::string_view results);
+
+}  // namespace jaxrnn::cpu

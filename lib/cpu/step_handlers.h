@@ -1,0 +1,10 @@
+#pragma once
+
+#include "registration.h"
+
+namespace jaxrnn::cpu {
+
+// jaxrnn_{lstm,gru}_step_{forward,linear}_v1, whose signatures are in step_buffers.h.
+Registrations StepHandlers();
+
+}  // namespace jaxrnn::cpu

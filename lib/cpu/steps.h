@@ -1,0 +1,16 @@
+// One step of a cell, or a derivative of it, in one pass over buffers that have been checked.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/kernels.h"
+#include "cpu/step_buffers.h"
+#include "cpu/team.h"
+
+namespace jaxrnn::cpu {
+
+// Uses at most `threads` threads. Throws std::bad_alloc.
+void RunStep(const StepBuffers& step, const KernelTable& kernels, int64_t threads,
+             const Scheduler& schedule);
+
+}  // namespace jaxrnn::cpu

@@ -1,0 +1,164 @@
+"""The single steps' primitives under each transform, against autodiff of the plain formulas."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from cases import assert_close, score
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxrnn
+from benchmarks.cells import JOBS, PLAIN, draw, second_gradient
+from jaxrnn import _native, cells
+
+
+def check(transform, cell, *arguments):
+    """`transform(step, *arguments)` is the same for our step as for the plain one."""
+    got, want = (
+        jax.jit(functools.partial(transform, step))(*arguments)
+        for step in (getattr(cells, cell), PLAIN[cell])
+    )
+    assert_close(got, want, 1e-12)
+
+
+def every_job(step, *arguments):
+    return [job(step, *arguments) for job in JOBS.values()]
+
+
+def penalty_gradient(step, *inputs):
+    def penalty(inputs):
+        return score(jax.grad(lambda inputs: score(step(*inputs)))(inputs))
+
+    return jax.grad(penalty)(inputs)
+
+
+@pytest.mark.parametrize("cell", PLAIN)
+def test_third_order(cell):
+    def third(step, inputs, cotangents, directions):
+        second = functools.partial(second_gradient, step)
+        return jax.vjp(second, inputs, cotangents, directions)[1]((directions, cotangents))
+
+    check(third, cell, *draw(cell, (2,), 3, "float64"))
+
+
+def test_forward_mode():
+    def twice(step, inputs, _, directions):
+        return jax.jvp(lambda *a: jax.jvp(step, a, directions), inputs, directions)
+
+    check(twice, "lstm", *draw("lstm", (2,), 3, "float64"))
+
+
+@pytest.mark.parametrize("axes", [(1, 1, 1), (2, 2, 2), (0, None, 1)])
+def test_vmap(axes):
+    def mapped(step, *inputs):
+        def one(*inputs):
+            return jax.grad(lambda inputs: score(step(*inputs)))(inputs)
+
+        placed = [
+            a[0] if n is None else jnp.moveaxis(a, 0, n) for a, n in zip(inputs, axes, strict=True)
+        ]
+        return jax.vmap(one, axes)(*placed)
+
+    check(mapped, "gru", *draw("gru", (4, 2), 3, "float64")[0])
+
+
+def decode(step, xs, c):
+    def body(state, x):
+        h, c = step(x + jnp.tile(state[0], (1, 4)), state[1])
+        return (h, c), h
+
+    return lax.scan(body, (c, c), xs)[1]
+
+
+def test_a_penalty_through_a_scan():
+    def penalty(step, *inputs):
+        return penalty_gradient(functools.partial(decode, step), *inputs)
+
+    (xs, cs), *_ = draw("lstm", (4, 2), 3, "float64")
+    check(penalty, "lstm", xs, cs[0])
+
+
+def test_checkpoint():
+    def rematerialised(step, *arguments):
+        return second_gradient(jax.checkpoint(step), *arguments)
+
+    check(rematerialised, "gru", *draw("gru", (2,), 3, "float64"))
+
+
+@pytest.mark.parametrize(("batch", "hidden"), [((2, 0), 3), ((2,), 0)])
+def test_empty_arrays(batch, hidden):
+    check(every_job, "gru", *draw("gru", batch, hidden, "float64"))
+
+
+@pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
+def test_a_sharded_batch_is_never_gathered(mode):
+    """Under `shard_map` the devices share one state, whose gradient then needs a sum."""
+    (gates, c_prev), *_ = draw("lstm", (2, 8), 3, "float64")
+    kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
+    mesh, rows = jax.make_mesh((4,), ("rows",), axis_types=(kind,)), P(None, "rows")
+    run = whole = cells.lstm
+    arguments, specs = (gates, c_prev), (rows, rows)
+    if mode == "shard_map":
+        arguments, specs = (gates, c_prev[:, :2]), (rows, P())
+        run = jax.shard_map(cells.lstm, mesh=mesh, in_specs=specs, out_specs=rows)
+
+        def whole(gates, c_prev):
+            return cells.lstm(gates, jnp.tile(c_prev, (1, 4, 1)))
+
+    want = jax.jit(functools.partial(penalty_gradient, whole))(*arguments)
+    with jax.set_mesh(mesh):
+        arguments = jax.device_put(arguments, tuple(NamedSharding(mesh, spec) for spec in specs))
+        compiled = jax.jit(functools.partial(penalty_gradient, run)).lower(*arguments).compile()
+        assert_close(compiled(*arguments), want, 1e-12)
+    assert "jaxrnn_lstm_step_linear_v1" in compiled.as_text()
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_units_with_no_mesh_set(kind):
+    (gates, c_prev), *_ = draw("lstm", (2,), 4, "float64")
+    units = NamedSharding(jax.make_mesh((4,), ("units",), axis_types=(kind,)), P(None, "units"))
+    want = cells.lstm(gates, c_prev)
+    assert_close(cells.lstm(jax.device_put(gates, units), c_prev), want, 0)
+    assert_close(jax.jit(cells.lstm)(jax.device_put(gates, units), c_prev), want, 0)
+
+
+def test_export_with_symbolic_shapes():
+    def function(*arguments):
+        return every_job(cells.lstm, *jax.tree.map(jnp.negative, arguments))
+
+    b, h = jax.export.symbolic_shape("b, h")
+    arguments = draw("lstm", (5,), 3, "float32")
+    shapes = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((b, a.shape[1] // 3 * h), a.dtype), arguments
+    )
+    exported = jaxrnn.export(jax.jit(function), platforms=["cpu", "tpu"])(*shapes)
+    assert "jaxrnn_lstm_step_linear_v1" in exported.mlir_module()
+    got = jax.export.deserialize(exported.serialize()).call(*arguments)
+    assert_close(got, jax.jit(function)(*arguments), 0)
+
+
+def test_only_the_cpu_gets_its_kernels():
+    def lowered(implementation, platform):
+        step = functools.partial(cells.gru, implementation=implementation)
+        traced = jax.jit(functools.partial(every_job, step)).trace(*draw("gru", (2,), 3, "float32"))
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+    assert "custom_call" not in lowered("reference", "cpu") + lowered(None, "tpu")
+    with pytest.raises(jaxrnn.UnsupportedError, match="another platform"):
+        lowered("cpu", "tpu")
+
+
+@pytest.mark.parametrize("cell", PLAIN)
+def test_without_the_extension(cell, monkeypatch):
+    monkeypatch.setattr(_native, "fault", lambda: "it did not load")
+    arguments = draw(cell, (2,), 3, "float64")
+    step = getattr(cells, cell)
+    assert "custom_call" not in jax.jit(lambda *a: step(*a)).lower(*arguments[0]).as_text()
+    check(every_job, cell, *arguments)
+    with pytest.raises(jaxrnn.UnsupportedError, match="it did not load"):
+        step(*arguments[0], implementation="cpu")
