@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import kernel_probe
 import numpy as np
+import oracle
 import pytest
-from cases import assert_close, case, child_environment, score
+from cases import assert_close, case, cast, child_environment, score
 
 
 def probe(instruction_set, one_processor=False):
@@ -27,27 +28,21 @@ def probe(instruction_set, one_processor=False):
     return pickle.loads(output)
 
 
-def by_torch(cell, *sizes):
-    torch = pytest.importorskip("torch")
+def by_the_oracle(cell, *sizes):
     c, *directions = kernel_probe.inputs(cell, *sizes)
-    (weights, x, state), (tangent, cotangent) = jax.tree.map(
-        lambda array: torch.tensor(array, dtype=torch.float64, requires_grad=True),
-        (c.args, directions),
-    )
-    kind = {"nonlinearity": cell} if cell in ("tanh", "relu") else {}
-    module = getattr(torch.nn, "RNN" if kind else cell.upper())(
-        *sizes[-2:], batch_first=True, **kind
-    )
-    y, _ = torch.func.functional_call(module, weights, (x, state))
-    leaves = jax.tree.leaves((weights, x, state))
-    gradients = torch.autograd.grad(y, leaves, cotangent, create_graph=True)
-    pushed = torch.autograd.grad(gradients[len(weights)], cotangent, tangent)
-    return [tensor.detach().numpy() for tensor in (y, *gradients, *pushed)]
+    (weights, x, state), (tangent, cotangent) = cast((c.args, directions), "float64")
+
+    def network(*args):
+        return oracle.run(cell, *args)[0]
+
+    moved = network(weights, x + 1e-30j * tangent, state)  # a complex step has no cancellation
+    gradients = oracle.gradient(lambda *a: oracle.inner(network(*a), cotangent), weights, x, state)
+    return moved.real, gradients, moved.imag * 1e30
 
 
 @pytest.fixture(scope="module")
 def expected():
-    return {sizes: by_torch(*sizes) for sizes in kernel_probe.SIZES}
+    return {sizes: by_the_oracle(*sizes) for sizes in kernel_probe.SIZES}
 
 
 @pytest.mark.parametrize("instruction_set", _jaxrnn.cpu_instruction_sets())
@@ -76,6 +71,20 @@ def test_an_unknown_instruction_set_is_explained():
         [sys.executable, "-m", "jaxrnn"], env=child_environment(JAXRNN_CPU_ISA="mmx"), text=True
     )
     assert "unavailable: JAXRNN_CPU_ISA must be one of" in report and "got 'mmx'" in report
+
+
+def test_a_broken_extension_fails_only_a_call_that_names_it(tmp_path):
+    (tmp_path / "_jaxrnn.so").write_text("not a library")  # found first, in the working directory
+    program = """
+import jax, jaxrnn, pytest
+rnn, x = jaxrnn.SimpleRNN([[jaxrnn.Weights([[2.0]], [[1.0]])]], activation="relu"), [[1.0], [3.0]]
+for call in (rnn, rnn.explain):
+    with pytest.raises(jaxrnn.UnsupportedError, match="did not load .*_jaxrnn.so.*pip install"):
+        call(x, implementation="cpu")
+print(jax.jit(jax.grad(lambda h: rnn(x, h)[0].sum()))(jax.numpy.ones((1, 1))).item())
+"""
+    command = [sys.executable, "-c", program]
+    assert float(subprocess.check_output(command, cwd=tmp_path, env=child_environment())) == 2
 
 
 @pytest.mark.parametrize(
@@ -115,7 +124,9 @@ def test_the_second_derivative_of_a_sweep_with_injected_sums():
 
 
 def test_concurrent_calls_give_the_bits_of_serial_ones():
-    cases = [case("lstm", 8, 40, 32, 64, directions=2, seed=n) for n in range(8)]
+    # Threads share the rows of the first size, and the columns of the second.
+    sizes = [(8, 40, 32, 64), (2, 12, 5, 190)]
+    cases = [case("lstm", *sizes[n % 2], directions=2, seed=n) for n in range(8)]
     gradient = jax.jit(jax.grad(lambda rnn, x: jnp.sum(rnn(x)[0] ** 2)))
     serial = [jax.block_until_ready(gradient(c.rnn, c.x)) for c in cases]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
@@ -183,3 +194,47 @@ def test_the_version_1_signature():
 def test_handlers_check_every_buffer(changes, message):
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"jaxrnn: {message}"):
         call_directly(**changes)
+
+
+def buffers_of(cell, kind):
+    """Most operands and results that a target takes, for 2 groups, T=3, B=5, I=6 and H=7."""
+    columns = 7 * oracle.GATES[cell]
+    shapes = {"w_ih": (6, columns), "w_hh": (7, columns), "b_z": (columns,), "x": (3, 5, 6)}
+    shapes |= {"z": (3, 5, columns), "gates": (3, 5, 28), "flags": (3, 5)}
+    states = ["h", "c"] if cell == "lstm" else ["h"]
+    first, last = [s + "0" for s in states], [s + "_last" for s in states]
+    shapes |= dict.fromkeys(states, (3, 5, 7)) | dict.fromkeys(first + last, (5, 7))
+    given, saved = ["w_ih", "w_hh", "x", "flags", *first], states + ["gates"] * (columns > 7)
+
+    def named(names, prefix=""):
+        types = {"flags": "int8"}
+        return {prefix + n: ones(2, *shapes[n], dtype=types.get(n, "float32")) for n in names}
+
+    if kind == "forward":
+        return named([*given, "b_z"]), named(saved + last)
+    values, onward = named(given + saved), ["z", *states, *last]
+    if kind == "adjoint":
+        return values | named(onward, "d"), named(["x", "w_ih", "w_hh", "b_z", *first], "d")
+    ports = named(["x", "z", *first], "d") | named(states, "bar_")
+    return values | ports, named(onward, "d") | named(["w_ih", "w_hh", states[-1]], "moved_")
+
+
+@pytest.mark.parametrize(
+    ("cell", "kind"), [("gru", "forward"), ("lstm", "tangent"), ("tanh", "adjoint")]
+)
+def test_no_buffer_may_be_too_small(cell, kind):
+    operands, results = buffers_of(cell, kind)
+
+    def call(**changes):
+        buffers = operands | results | changes
+        call = jax.ffi.ffi_call(f"jaxrnn_{cell}_{kind}_v1", [buffers[name] for name in results])
+        names = {"operands": " ".join(operands), "results": " ".join(results)}
+        return jax.block_until_ready(call(*map(buffers.get, operands), reverse=True, **names))
+
+    assert len(call()) == len(results)
+    for n, (name, buffer) in enumerate((operands | results).items()):
+        # Each axis, and the type, has its turn.
+        axis = n % (buffer.ndim + 1)
+        small = np.delete(buffer, 0, axis) if axis < buffer.ndim else buffer.astype("float16")
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"INVALID_ARGUMENT: jaxrnn: \w+ must"):
+            call(**{name: small})

@@ -14,10 +14,16 @@ constexpr std::align_val_t kAlignment{kCacheLine};
 std::atomic<size_t> held_bytes{0};
 std::atomic<size_t> peak_bytes{0};
 
+// AddressSanitizer's throwing `new` ends the process instead, which would leave this path untested.
+void* Allocate(size_t size) {
+  void* data = ::operator new(size, kAlignment, std::nothrow);
+  if (!data) throw std::bad_alloc();
+  return data;
+}
+
 }  // namespace
 
-ScratchBytes::ScratchBytes(size_t size)
-    : data_(size ? ::operator new(size, kAlignment) : nullptr), size_(size) {
+ScratchBytes::ScratchBytes(size_t size) : data_(size ? Allocate(size) : nullptr), size_(size) {
   PreferHugePages(data_, size);
   const size_t held = held_bytes += size;
   size_t peak = peak_bytes;

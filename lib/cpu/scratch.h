@@ -5,6 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace jaxrnn::cpu {
 
 inline constexpr int64_t kCacheLine = 64;
@@ -30,7 +34,14 @@ class ScratchRows {
  public:
   ScratchRows(int64_t rows, int64_t width)
       : stride_(((width + kPerLine - 1) / kPerLine | 1) * kPerLine),
-        bytes_(width ? rows * stride_ * sizeof(T) : 0) {}
+        bytes_(width ? rows * stride_ * sizeof(T) : 0) {
+#ifdef __SANITIZE_ADDRESS__
+    // Or running off the end of a row would land in its padding, unseen.
+    for (int64_t row = 0; width && row < rows; ++row) {
+      ASAN_POISON_MEMORY_REGION((*this)[row] + width, (stride_ - width) * sizeof(T));
+    }
+#endif
+  }
 
   // Null when the width is zero.
   T* operator[](int64_t row) const {
