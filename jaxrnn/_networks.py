@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import numbers
+import pkgutil
 from typing import Any, ClassVar, Self
 
 import jax
@@ -66,7 +67,18 @@ class Network:
         dtype: DTypeLike = jnp.float32,
         **options: Any,
     ) -> Self:
-        """A network with every weight drawn uniformly from ±1/√H. `options` go to the class."""
+        """A network with every weight drawn uniformly from ±1/√H.
+
+        Args:
+            key: One key from `jax.random.key`.
+            input_size: I, the width of `x`.
+            hidden_size: H, the number of units in each layer and direction.
+            num_layers: How many layers are stacked.
+            bidirectional: Whether each layer also reads backwards, with weights of its own.
+            bias: Whether there are `b_ih` and `b_hh`.
+            dtype: The weights' type: float32, bfloat16, float16 or float64.
+            **options: For the class, such as `activation`.
+        """
         shapes = weight_shapes(cls, input_size, hidden_size, num_layers, bidirectional, bias)
         return cls._draw(key, shapes, dtype, options)
 
@@ -158,7 +170,13 @@ class Network:
         return _choice.explain(call, implementation)
 
     def initial_state(self, batch_size: int | None = None, dtype: DTypeLike | None = None) -> Any:
-        """The zero state: for one sequence and in the weights' type, unless told otherwise."""
+        """The zero state, as for the first carry of a `lax.scan` over chunks.
+
+        Args:
+            batch_size: B; None for one sequence, with no B axis.
+            dtype: By default the weights' type. A float32 state streams a 16-bit network without
+                loss.
+        """
         formula = formula_of(self)
         layers, sizes = check_network(formula, self.layers)
         if dtype is None:
@@ -169,6 +187,15 @@ class Network:
             shape.append(batch_size if symbolic else as_size("batch_size", batch_size, minimum=0))
         dtype, widths = as_float_type("dtype", dtype), state_widths(formula, sizes)
         return _as_public(tuple(jnp.zeros((*shape, width), dtype) for width in widths))
+
+    # Pickle refuses most of JAX's own functions, which are wrappers, so they go by their names.
+    def __getstate__(self) -> dict[str, Any]:
+        return {field: _path_in_jax(value) or value for field, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for field, value in state.items():
+            is_path = isinstance(value, str) and ":" in value
+            object.__setattr__(self, field, pkgutil.resolve_name(value) if is_path else value)
 
     def __repr__(self) -> str:
         try:
@@ -202,7 +229,7 @@ class LSTM(Network):
     `gate_activation` replaces σ, and `activation` both uses of tanh.
 
     Example:
-        >>> lstm = LSTM.init(jax.random.key(0), input_size=12, hidden_size=64)
+        >>> lstm = jaxrnn.LSTM.init(jax.random.key(0), input_size=12, hidden_size=64)
         >>> y, (h, c) = lstm(jnp.ones((8, 20, 12)))
     """
 
@@ -224,7 +251,12 @@ class LSTM(Network):
         peepholes: bool = False,
         **options: Any,
     ) -> Self:
-        """A network with every weight drawn uniformly from ±1/√H. `options` go to the class."""
+        """As the other networks' `init`, with two more arguments.
+
+        Args:
+            proj_size: P, the width to which `w_proj` takes `h`; None for no projection.
+            peepholes: Whether the gates also see `c`.
+        """
         sizes = input_size, hidden_size, num_layers, bidirectional
         return cls._draw(
             key, weight_shapes(cls, *sizes, bias, proj_size, peepholes), dtype, options
@@ -245,7 +277,7 @@ class GRU(Network):
     `tanh(x_n + (r * h) @ w_hn + b_hn)`, as in Haiku and ONNX's default.
 
     Example:
-        >>> gru = GRU.init(jax.random.key(0), input_size=12, hidden_size=64)
+        >>> gru = jaxrnn.GRU.init(jax.random.key(0), input_size=12, hidden_size=64)
         >>> y, h = gru(jnp.ones((8, 20, 12)))
     """
 
@@ -260,7 +292,7 @@ class SimpleRNN(Network):
     """A stack of Elman layers: `h = activation(x @ w_ih + b_ih + h @ w_hh + b_hh)`.
 
     Example:
-        >>> rnn = SimpleRNN.init(jax.random.key(0), 12, 64, activation="relu")
+        >>> rnn = jaxrnn.SimpleRNN.init(jax.random.key(0), 12, 64, activation="relu")
         >>> y, h = rnn(jnp.ones((8, 20, 12)))
     """
 
@@ -313,6 +345,15 @@ def weight_shapes(
         [{"w_ih": (inputs, columns)} | shared] * directions
         for inputs in [as_size("input_size", input_size), *later_inputs]
     ]
+
+
+def _path_in_jax(value: Any) -> str | None:
+    """Such as "jax.nn:relu", if the value is a public function of JAX."""
+    name = getattr(value, "__name__", None)
+    for module in (jax.nn, jnp, jax.lax):
+        if isinstance(name, str) and vars(module).get(name) is value:
+            return f"{module.__name__}:{name}"
+    return None
 
 
 def _as_public(state: State) -> Any:

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import jax
@@ -10,6 +11,17 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # These programs are tiny, so compiling them is nearly all of the suite's time.
 jax.config.update("jax_disable_most_optimizations", True)
+
+with contextlib.suppress(ImportError):  # only the property tests need it
+    from hypothesis import HealthCheck, Phase, settings
+
+    _untimed = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
+    # An example costs a compilation, so the default is a few fixed ones, and no shrinking.
+    settings.register_profile(
+        "quick", _untimed, max_examples=6, derandomize=True, phases=[Phase.explicit, Phase.generate]
+    )
+    settings.register_profile("long", _untimed, max_examples=80, derandomize=False, print_blob=True)
+    settings.load_profile("quick")
 
 
 @pytest.fixture
