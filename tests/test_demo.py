@@ -1,4 +1,5 @@
 import re
+import unicodedata
 
 import numpy as np
 import pytest
@@ -30,12 +31,15 @@ def test_the_builtin_text_repeats_no_paragraph():
     assert len(set(paragraphs)) == len(paragraphs) > 1000
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n")]
-)
-def test_encodings_and_line_endings(tmp_path, encoding, newline):
-    (path := tmp_path / "text").write_text(TEXT, encoding, newline=newline)
-    assert _text.read_text(path) == TEXT
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_every_way_of_saving_reads_alike(tmp_path, encoding):
+    forms = [TEXT.replace("\n", ending) for ending in ("\n", "\r", "\r\n", "\x85", "\u2028")]
+    forms += [TEXT.replace("\n", "\r\n", 7), TEXT.replace("\n", "\n\ufeff", 1)]
+    forms += [TEXT.rstrip(), TEXT + " \n\n", unicodedata.normalize("NFD", TEXT)]
+    for form in forms:
+        for mark in ["\ufeff", ""] if encoding == "utf-8" else ["\ufeff"]:
+            (path := tmp_path / "text").write_bytes((mark + form).encode(encoding))
+            assert _text.read_text(path) == TEXT
 
 
 @pytest.mark.parametrize(
@@ -43,11 +47,15 @@ def test_encodings_and_line_endings(tmp_path, encoding, newline):
     [
         (None, "cannot be read"),
         (b"", "is empty"),
+        (b" \r\n" * 999, "only white space"),
         (b"tiny", "is too short"),
         (bytes(range(256)) * 9, "is binary"),
+        (b"\xff\xfe" + b"A\0\0\0" * 999, "is binary"),
+        (TEXT.encode("utf-16-le"), "UTF-16 without a byte order mark"),
+        (TEXT.encode("utf-16")[:-1], "is not UTF-16 at byte"),
         ("café ".encode("latin-1") * 200, "is not UTF-8 at byte 3"),
     ],
-    ids=["missing", "empty", "tiny", "binary", "latin-1"],
+    ids=["missing", "empty", "blank", "tiny", "binary", "marked", "unmarked", "cut", "latin-1"],
 )
 def test_a_bad_file_is_explained(tmp_path, capsys, data, cause):
     if data is not None:

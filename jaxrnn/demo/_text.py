@@ -1,6 +1,8 @@
 """The text to learn from."""
 
 import codecs
+import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ _BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF16_LE, "UTF-16"),
     (codecs.BOM_UTF16_BE, "UTF-16"),
 ]
+_LINE_ENDING = re.compile("\r\n|[\r\x85\u2028\u2029]")
 WINDOW = 64  # characters in a training sequence
 _HELD_OUT_EVERY = 10
 _LONGEST_BLOCK = 16 * WINDOW
@@ -40,21 +43,27 @@ def builtin_text() -> str:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what a byte order mark names, with every kind of line ending made a newline."""
+    """UTF-8, or what a byte order mark names.
+
+    Line endings, the form of accents and the end of the file depend on the editor, not on the
+    text, so each is made uniform.
+    """
     try:
         data = path.read_bytes()
     except OSError as error:
         raise TextError(f"cannot be read: {error.strerror}") from None
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "UTF-8")
-    if encoding == "UTF-8" and b"\0" in data:
+    if "\0" in data.decode(encoding, "replace"):
         raise TextError("is binary, or UTF-16 without a byte order mark; save it as UTF-8")
     try:
-        text = data.decode(encoding).removeprefix("\ufeff")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise TextError(f"is not {encoding} at byte {error.start}; save it as UTF-8") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if not text:
-        raise TextError("is empty")
+    # Files that were joined have byte order marks in the middle too.
+    text = unicodedata.normalize("NFC", _LINE_ENDING.sub("\n", text.replace("\ufeff", "")))
+    if not text.strip():
+        raise TextError("is empty, or only white space")
+    text = text.rstrip() + "\n"
     if len(text) < SHORTEST_TEXT:
         raise TextError(f"is too short: it has {len(text)} characters of {SHORTEST_TEXT} needed")
     return text
