@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WHEEL = $$(echo $(VENV)/wheel/*.whl)
 NATIVE_SOURCES := $(shell find lib tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test notebooks benchmark lint clean
+.PHONY: demo test sanitize docs notebooks benchmark lint clean
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-demo
@@ -13,6 +13,12 @@ demo: $(VENV)/extra-demo
 
 test: $(VENV)/extra-test $(VENV)/data
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+sanitize: $(VENV)/extra-test
+	PYTHON=$(BIN)/python .ci/sanitize $(ARGS)
+
+docs: $(VENV)/extra-flax $(VENV)/extra-haiku
+	$(BIN)/python -m docs.make_api
 
 # Leaves the executed copies, with their plots, in build/notebooks.
 notebooks: $(VENV)/extra-notebooks $(VENV)/data

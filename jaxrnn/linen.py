@@ -141,6 +141,7 @@ class RNN(nn.RNN):
         reverse: bool | None = None,
         keep_order: bool | None = None,
     ) -> Any:
+        """As `flax.linen.RNN`'s call."""
         overrides: dict[str, Any] = {
             "return_carry": return_carry,
             "time_major": time_major,

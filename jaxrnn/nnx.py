@@ -169,6 +169,7 @@ class RNN(nnx.RNN):
         keep_order: bool | None = None,
         rngs: Any = None,
     ) -> Any:
+        """As `flax.nnx.RNN`'s call."""
         overrides: dict[str, Any] = {
             "return_carry": return_carry,
             "time_major": time_major,

@@ -39,7 +39,7 @@ def from_cudnn(flat: Any, like: Like) -> Like:
 
     Example:
         >>> like = jaxrnn.LSTM.init(jax.random.key(0), input_size=12, hidden_size=64)
-        >>> lstm = from_cudnn(to_cudnn(like), like)
+        >>> lstm = jaxrnn.interop.from_cudnn(jaxrnn.interop.to_cudnn(like), like)
     """
     layers, sizes = _check("like", like)
     gates = GATES[formula_of(like).kind]

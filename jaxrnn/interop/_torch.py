@@ -36,6 +36,13 @@ def from_torch(source: Any, *, prefix: str = "", **options: Any) -> Network:
         source: A module, or a mapping from parameter names such as `weight_ih_l0` to arrays.
         prefix: What precedes those names, such as `"encoder.lstm."`.
         **options: For the network's class.
+
+    Raises:
+        ValueError: A parameter is missing, misshapen, pruned or reparametrised.
+
+    Example:
+        >>> parameters = jaxrnn.interop.to_torch(lstm)
+        >>> lstm = jaxrnn.interop.from_torch(parameters)
     """
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, got {prefix!r}")
