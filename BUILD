@@ -1,0 +1,117 @@
+# The same library as CMakeLists.txt builds. See docs/bazel.md.
+load("//bazel:native.bzl", "COPTS", "kernels", "part")
+
+X86 = "@platforms//cpu:x86_64"
+
+# The folders of lib/ whose sources need no flags of their own.
+PLAIN_FOLDERS = [
+    "cudnn",
+    "miopen",
+    "vendor",
+]
+
+py_library(
+    name = "jaxrnn",
+    srcs = glob(["jaxrnn/**/*.py"]),
+    data = [":_jaxrnn.so"],
+    imports = ["."],
+    visibility = ["//visibility:public"],
+)
+
+cc_binary(
+    name = "_jaxrnn.so",
+    srcs = glob(["lib/*.cc"]),
+    copts = COPTS,
+    linkopts = [
+        "-ldl",
+        "-pthread",
+    ],
+    linkshared = True,
+    visibility = ["//visibility:public"],
+    deps = [
+        ":cpu",
+        ":headers",
+        "@jaxrnn_python//:pybind11",
+    ] + [":" + folder for folder in PLAIN_FOLDERS],
+)
+
+cc_library(
+    name = "headers",
+    includes = ["lib"],
+    textual_hdrs = glob(["lib/**/*.h"]),
+    deps = ["@jaxrnn_python//:xla_ffi"],
+)
+
+[
+    part(
+        name = folder,
+        srcs = glob(["lib/{}/*.cc".format(folder)]),
+    )
+    for folder in PLAIN_FOLDERS
+]
+
+part(
+    name = "cpu",
+    srcs = glob(
+        ["lib/cpu/*.cc"],
+        exclude = ["lib/cpu/kernels.cc"],
+    ),
+    local_defines = select({
+        X86: ["JAXRNN_X86_KERNELS"],
+        "//conditions:default": [],
+    }),
+    deps = [":kernels_portable512"] + select({
+        X86: [
+            ":kernels_avx2",
+            ":kernels_avx512",
+            ":kernels_portable_x86",
+        ],
+        "//conditions:default": [":kernels_portable"],
+    }),
+)
+
+kernels(
+    name = "kernels_avx512",
+    copts = [
+        "-mavx512f",
+        "-mavx512dq",
+        "-mfma",
+    ],
+    isa = "avx512",
+    registers = 32,
+    vector_bytes = 64,
+)
+
+kernels(
+    name = "kernels_avx2",
+    copts = [
+        "-mavx2",
+        "-mfma",
+    ],
+    isa = "avx2",
+    registers = 16,
+    vector_bytes = 32,
+)
+
+kernels(
+    name = "kernels_portable_x86",
+    isa = "portable",
+    registers = 16,
+    vector_bytes = 16,
+)
+
+kernels(
+    name = "kernels_portable",
+    isa = "portable",
+    registers = 32,
+    vector_bytes = 16,
+)
+
+# AVX-512's widths and tiles without its instructions, so that any machine can test that form.
+kernels(
+    name = "kernels_portable512",
+    copts = ["-O1"],
+    isa = "portable512",
+    registers = 32,
+    vector_bytes = 64,
+)
