@@ -6,7 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from cases import assert_close, score
+from cases import IMPLEMENTATIONS, assert_close, score
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -125,6 +125,17 @@ def test_sharded_units_with_no_mesh_set(kind):
     want = cells.lstm(gates, c_prev)
     assert_close(cells.lstm(jax.device_put(gates, units), c_prev), want, 0)
     assert_close(jax.jit(cells.lstm)(jax.device_put(gates, units), c_prev), want, 0)
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_an_unsharded_state_beside_sharded_gates(implementation):
+    def gradient(*inputs):
+        return jax.grad(lambda a: cells.lstm(*a, implementation=implementation)[0].sum())(inputs)
+
+    (gates, c_prev), *_ = draw("lstm", (4,), 3, "float64")
+    want = jax.jit(gradient)(gates, c_prev)
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Explicit,))):
+        assert_close(jax.jit(gradient)(jax.device_put(gates, P("rows")), c_prev), want, 1e-12)
 
 
 def test_export_with_symbolic_shapes():

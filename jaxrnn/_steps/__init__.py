@@ -4,10 +4,9 @@ from typing import Any
 
 from jaxrnn._algebra import Arrays
 from jaxrnn._errors import UnsupportedError
-from jaxrnn._manual_axes import vary_alike
 from jaxrnn._steps import derivatives, lowering, reference
 from jaxrnn._steps.ports import Step
-from jaxrnn._steps.primitives import bind
+from jaxrnn._steps.primitives import bind, placed_alike
 
 __all__ = ["check_implementation", "run"]
 
@@ -29,6 +28,7 @@ def check_implementation(name: Any) -> None:
 def run(cell: str, inputs: Arrays, implementation: str | None) -> Arrays:
     """From a step's inputs, all of one type, to its outputs."""
     if implementation == "reference":
-        return reference.cell_with_custom_vjp(cell, vary_alike(inputs))
+        placed = dict(zip(inputs, placed_alike(list(inputs.values())), strict=True))
+        return reference.cell_with_custom_vjp(cell, placed)
     step = Step("forward", cell, implementation)
     return bind(step, inputs, {}, step.outputs)

@@ -50,7 +50,12 @@ def _what_matters(
 
 def _call(step: Step, operands: Sequence[jax.Array]) -> list[jax.Array]:
     primitive = forward_p if step.kind == "forward" else linear_p
-    return primitive.bind(*vary_alike(_sharded_alike(operands)), step=step)
+    return primitive.bind(*placed_alike(operands), step=step)
+
+
+def placed_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Gives the operands the same mesh axes, whether those are explicit or manual."""
+    return vary_alike(_sharded_alike(operands))
 
 
 def _sharded_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
