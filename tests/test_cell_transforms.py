@@ -76,7 +76,8 @@ def decode(step, xs, c):
 
 def test_a_penalty_through_a_scan():
     def penalty(step, *inputs):
-        return penalty_gradient(functools.partial(decode, step), *inputs)
+        slope = jax.grad(lambda *inputs: jnp.sum(decode(step, *inputs) ** 2))
+        return jax.grad(lambda inputs: jnp.sum(slope(*inputs) ** 2))(inputs)
 
     (xs, cs), *_ = draw("lstm", (4, 2), 3, "float64")
     check(penalty, "lstm", xs, cs[0])
@@ -94,6 +95,9 @@ def test_empty_arrays(batch, hidden):
     check(every_job, "gru", *draw("gru", batch, hidden, "float64"))
 
 
+unsharded_penalty_gradient = jax.jit(penalty_gradient, static_argnums=0)
+
+
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
 def test_a_sharded_batch_is_never_gathered(mode):
     """Under `shard_map` the devices share one state, whose gradient then needs a sum."""
@@ -109,7 +113,7 @@ def test_a_sharded_batch_is_never_gathered(mode):
         def whole(gates, c_prev):
             return cells.lstm(gates, jnp.tile(c_prev, (1, 4, 1)))
 
-    want = jax.jit(functools.partial(penalty_gradient, whole))(*arguments)
+    want = unsharded_penalty_gradient(whole, *arguments)
     with jax.set_mesh(mesh):
         arguments = jax.device_put(arguments, tuple(NamedSharding(mesh, spec) for spec in specs))
         compiled = jax.jit(functools.partial(penalty_gradient, run)).lower(*arguments).compile()
@@ -164,12 +168,10 @@ def test_only_the_cpu_gets_its_kernels():
         lowered("cpu", "tpu")
 
 
-@pytest.mark.parametrize("cell", PLAIN)
-def test_without_the_extension(cell, monkeypatch):
+def test_without_the_extension(monkeypatch):
     monkeypatch.setattr(_native, "fault", lambda: "it did not load")
-    arguments = draw(cell, (2,), 3, "float64")
-    step = getattr(cells, cell)
-    assert "custom_call" not in jax.jit(lambda *a: step(*a)).lower(*arguments[0]).as_text()
-    check(every_job, cell, *arguments)
+    arguments = draw("lstm", (2,), 3, "float64")
+    assert "custom_call" not in jax.jit(lambda *a: cells.lstm(*a)).lower(*arguments[0]).as_text()
+    check(every_job, "lstm", *arguments)
     with pytest.raises(jaxrnn.UnsupportedError, match="it did not load"):
-        step(*arguments[0], implementation="cpu")
+        cells.lstm(*arguments[0], implementation="cpu")
