@@ -1,4 +1,4 @@
-"""Conversion and checks that every array argument shares."""
+"""Conversions, checks and rearrangements that array arguments share."""
 
 import functools
 from collections.abc import Iterable
@@ -78,3 +78,13 @@ def promoted_type(dtypes: Iterable[np.dtype]) -> np.dtype:
 def widened_type(dtype: np.dtype) -> np.dtype:
     """The type that sums and carried state have."""
     return jnp.dtype("float32") if dtype.itemsize < 4 else dtype
+
+
+def reverse_real_steps(sequence: jax.Array, lengths: Any) -> jax.Array:
+    """Reverses each row of `[T, *B, width]` within its length, and leaves the padding in place."""
+    if lengths is None:
+        return jnp.flip(sequence, 0)
+    steps = jax.lax.broadcasted_iota(jnp.int32, sequence.shape[:-1], 0)
+    ends = jnp.clip(jnp.asarray(lengths, jnp.int32), 0, sequence.shape[0])[None]
+    source = jnp.where(steps < ends, ends - 1 - steps, steps)
+    return jnp.take_along_axis(sequence, source[..., None], 0, mode="promise_in_bounds")

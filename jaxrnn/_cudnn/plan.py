@@ -9,14 +9,24 @@ import numpy as np
 from jax import lax
 
 from jaxrnn._arrays import widened_type
-from jaxrnn._formula import GATES
+from jaxrnn._formula import GATES, Formula
 from jaxrnn._problem import Problem
+from jaxrnn._vendor import Spec
 from jaxrnn._weights import Sizes, check_layers
 
 # The widest H that SMALL_H takes, in inference and in training.
 _SMALL_H = {"lstm": (192, 128), "gru": (192, 128), "tanh": (384, 256), "relu": (384, 256)}
 # The values that training saves for each unit and step.
 _SAVED = {"lstm": 5, "gru": 6, "tanh": 1, "relu": 1}
+
+
+def max_steps(formula: Formula, sizes: Sizes, batch: int) -> int:
+    return 65_535 if sizes.layers * sizes.directions * batch * sizes.hidden < 2**31 else 0
+
+
+def attributes(spec: Spec, x: Any, training: bool) -> dict[str, Any]:
+    preferred = algorithms(spec.formula.cell, spec.sizes, x.shape[1], x.dtype, training)
+    return {"algorithms": " ".join(preferred), "allow_tf32": allows_tf32(spec.precision)}
 
 
 def allows_tf32(precision: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._arrays import FLOAT_TYPES, as_array, promoted_type
+from jaxrnn._arrays import FLOAT_TYPES, as_array, promoted_type, reverse_real_steps
 from jaxrnn._frameworks import fused
 from jaxrnn._frameworks.fused import are_real_arrays, require
 from jaxrnn._networks import GRU, LSTM, Network, SimpleRNN, formula_of
@@ -97,15 +97,7 @@ def unroll(
     state = carry[::-1] if isinstance(network, LSTM) else (carry,)  # Flax's is (c, h)
     y, state = fused.run(network, x, state, lengths)
     if order.reverse and not order.keep_order:
-        y = _reverse_real_steps(y, lengths)
+        y = reverse_real_steps(y, lengths)
     y = jnp.moveaxis(y, 0, time_axis)
     carry = state[::-1] if isinstance(network, LSTM) else state[0]
     return (carry, y) if order.return_carry else y
-
-
-def _reverse_real_steps(y: jax.Array, lengths: Any) -> jax.Array:
-    if lengths is None:
-        return jnp.flip(y, 0)
-    steps = jax.lax.broadcasted_iota(jnp.int32, y.shape[:-1], 0)
-    ends = jnp.clip(jnp.asarray(lengths, jnp.int32), 0, y.shape[0])[None]
-    return jnp.take_along_axis(y, jnp.where(steps < ends, ends - 1 - steps, steps)[..., None], 0)

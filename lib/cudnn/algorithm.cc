@@ -5,23 +5,27 @@
 #include <mutex>
 #include <sstream>
 #include <string>
+#include <vector>
 
+#include "cudnn/network.h"
 #include "vendor/errors.h"
 
 namespace jaxrnn::cudnn {
 namespace {
+
+using vendor::Plan;
 
 // What a persistent kernel needs of a card depends on widths and rows, so a few steps tell.
 constexpr int32_t kTrialSteps = 4;
 
 // cuDNN may accept every descriptor and then refuse to run, even in the backward call alone. So
 // this runs all that the plan will, on zeros.
-ffi::Error Trial(Device& device, Plan plan, Algorithm algorithm, const void* w) {
+ffi::Error Trial(Device& device, Plan plan, Algorithm algorithm, bool allow_tf32, const void* w) {
   vendor::Stack& stack = plan.stack;
   stack.steps = kTrialSteps;
   plan.lengths.assign(stack.batch, kTrialSteps);
   Network network(device, plan);
-  JAXRNN_TRY(network.Describe(algorithm));
+  JAXRNN_TRY(network.Describe(algorithm, allow_tf32));
   JAXRNN_TRY(network.CheckWeightLayout(w));
   JAXRNN_TRY(network.AllocateWorkspace());
 
@@ -30,10 +34,10 @@ ffi::Error Trial(Device& device, Plan plan, Algorithm algorithm, const void* w) 
   const size_t bytes = stack.Bytes(std::max(stack.steps, stack.passes()) * stack.batch * width);
   void *zeros, *y, *h, *c, *dx, *dw = nullptr, *reserve = nullptr;
   for (void** memory : {&zeros, &y, &h, &c, &dx}) JAXRNN_TRY(device.Allocate(bytes, *memory));
-  JAXRNN_TRY(device.Zero(zeros, bytes));
+  JAXRNN_TRY(device.api().Zero(zeros, bytes, device.stream()));
   const void* c0 = zeros;
   if (stack.cell != vendor::Cell::kLstm) c0 = c = nullptr;
-  if (plan.mode == kInference) return network.Forward({w, zeros, zeros, c0, y, h, c, nullptr});
+  if (!plan.training) return network.Forward({w, zeros, zeros, c0, y, h, c, nullptr});
 
   JAXRNN_TRY(device.Allocate(network.reserve_bytes(), reserve));
   JAXRNN_TRY(device.Allocate(stack.Bytes(stack.WeightCount()), dw));
@@ -42,26 +46,26 @@ ffi::Error Trial(Device& device, Plan plan, Algorithm algorithm, const void* w) 
 }
 
 ffi::Error FirstThatWorks(Device& device, const Plan& plan, const std::vector<Algorithm>& preferred,
-                          const void* w, Algorithm& chosen) {
+                          bool allow_tf32, const void* w, Algorithm& chosen) {
   for (Algorithm algorithm : preferred) {
     chosen = algorithm;
-    ffi::Error error = Trial(device, plan, algorithm, w);
+    ffi::Error error = Trial(device, plan, algorithm, allow_tf32, w);
     // Cards refuse with various statuses. A lack of memory, though, says nothing of the algorithm.
     if (error.success() || error.errc() == ffi::ErrorCode::kResourceExhausted) return error;
   }
   chosen = kStandard;
   Network network(device, plan);
-  JAXRNN_TRY(network.Describe(kStandard));
+  JAXRNN_TRY(network.Describe(kStandard, allow_tf32));
   return network.CheckWeightLayout(w);
 }
 
 // All that the choice depends on.
 std::vector<int64_t> KeyOf(const Device& device, const Plan& plan,
-                           const std::vector<Algorithm>& preferred) {
+                           const std::vector<Algorithm>& preferred, bool allow_tf32) {
   const vendor::Stack& s = plan.stack;
   std::vector<int64_t> key = {device.ordinal(),
-                              plan.mode,
-                              plan.allow_tf32,
+                              plan.training,
+                              allow_tf32,
                               static_cast<int64_t>(s.cell),
                               static_cast<int64_t>(s.type),
                               s.batch,
@@ -74,8 +78,6 @@ std::vector<int64_t> KeyOf(const Device& device, const Plan& plan,
   return key;
 }
 
-}  // namespace
-
 ffi::Error ParseAlgorithms(std::string_view names, std::vector<Algorithm>& algorithms) {
   std::istringstream words{std::string(names)};
   for (std::string name; words >> name;) {
@@ -87,20 +89,22 @@ ffi::Error ParseAlgorithms(std::string_view names, std::vector<Algorithm>& algor
   return ffi::Error::Success();
 }
 
-ffi::Error ChooseAlgorithm(Device& device, const Plan& plan, std::vector<Algorithm> preferred,
-                           const void* w, Algorithm& chosen) {
+}  // namespace
+
+ffi::Error ChooseAlgorithm(Device& device, const Plan& plan, std::string_view names,
+                           bool allow_tf32, const void* w, Algorithm& chosen) {
   static std::mutex mutex;
   static auto& choices = *new std::map<std::vector<int64_t>, Algorithm>;
 
+  std::vector<Algorithm> preferred;
+  JAXRNN_TRY(ParseAlgorithms(names, preferred));
   // Only the standard algorithm runs rows that end early.
-  if (*std::min_element(plan.lengths.begin(), plan.lengths.end()) < plan.stack.steps) {
-    preferred.clear();
-  }
-  const std::vector<int64_t> key = KeyOf(device, plan, preferred);
+  if (plan.ragged()) preferred.clear();
+  const std::vector<int64_t> key = KeyOf(device, plan, preferred, allow_tf32);
   std::unique_lock<std::mutex> lock(mutex);
   if (choices.count(key) == 0) {
     lock.unlock();  // other devices need not wait for a trial
-    JAXRNN_TRY(FirstThatWorks(device, plan, preferred, w, chosen));
+    JAXRNN_TRY(FirstThatWorks(device, plan, preferred, allow_tf32, w, chosen));
     lock.lock();
     choices.emplace(key, chosen);  // in a race, the first answer stands
   }

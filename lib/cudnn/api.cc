@@ -1,8 +1,5 @@
 #include "cudnn/api.h"
 
-#include <mutex>
-#include <optional>
-
 #include "vendor/errors.h"
 #include "vendor/shared_library.h"
 
@@ -12,23 +9,23 @@ namespace {
 // Early releases of cuDNN 8 need the lengths on the device too.
 constexpr size_t kOldestVersion = 90000;
 
-ffi::Error Load(Api& api) {
+}  // namespace
+
+ffi::Error Api::Load() {
   vendor::SharedLibrary library;
-#define JAXRNN_FIND(Result, name, ...) JAXRNN_TRY(library.Find(#name, api.name));
+#define JAXRNN_FIND(Result, name, ...) JAXRNN_TRY(library.Find(#name, name));
   JAXRNN_TRY(library.Open("libcuda.so.1"));
   JAXRNN_DRIVER_FUNCTIONS(JAXRNN_FIND)
   JAXRNN_TRY(library.Open("libcudnn.so.9"));
   // The version comes first: it explains a missing function better than the function's name.
-  JAXRNN_TRY(library.Find("cudnnGetVersion", api.cudnnGetVersion));
-  if (const size_t version = api.cudnnGetVersion(); version < kOldestVersion) {
+  JAXRNN_TRY(library.Find("cudnnGetVersion", cudnnGetVersion));
+  if (const size_t version = cudnnGetVersion(); version < kOldestVersion) {
     return ffi::Error::Internal(vendor::Concat("the installed version is ", version));
   }
   JAXRNN_CUDNN_FUNCTIONS(JAXRNN_FIND)
 #undef JAXRNN_FIND
   return ffi::Error::Success();
 }
-
-}  // namespace
 
 ffi::Error Api::Check(const char* function, Status status) const {
   if (status == kSuccess) return ffi::Error::Success();
@@ -44,21 +41,38 @@ ffi::Error Api::Check(const char* function, DriverStatus status) const {
   return vendor::Failure(function, " failed with error ", int{status}, ": ", text);
 }
 
-ffi::Error LoadApi(const Api*& api) {
-  static std::mutex mutex;
-  static std::optional<Api> loaded;
-  std::lock_guard<std::mutex> lock(mutex);
-  if (!loaded) {
-    Api found;
-    if (ffi::Error error = Load(found); error.failure()) {
-      return {ffi::ErrorCode::kFailedPrecondition,
-              vendor::Concat("it needs NVIDIA's driver and cuDNN 9, which jax[cuda] installs, but ",
-                             error.message())};
-    }
-    loaded = found;
-  }
-  api = &*loaded;
+ffi::Error Api::CreateHandle(Handle& handle) const {
+  JAXRNN_CALL(*this, cudnnCreate, &handle);
   return ffi::Error::Success();
+}
+
+ffi::Error Api::SetStream(Handle handle, Stream stream) const {
+  JAXRNN_CALL(*this, cudnnSetStream, handle, stream);
+  return ffi::Error::Success();
+}
+
+ffi::Error Api::CopyToHost(void* host, const void* memory, size_t bytes, Stream stream) const {
+  JAXRNN_CALL(*this, cuMemcpyDtoHAsync_v2, host, reinterpret_cast<DevicePointer>(memory), bytes,
+              stream);
+  JAXRNN_CALL(*this, cuStreamSynchronize, stream);
+  return ffi::Error::Success();
+}
+
+ffi::Error Api::Copy(void* to, const void* from, size_t bytes, Stream stream) const {
+  JAXRNN_CALL(*this, cuMemcpyDtoDAsync_v2, reinterpret_cast<DevicePointer>(to),
+              reinterpret_cast<DevicePointer>(from), bytes, stream);
+  return ffi::Error::Success();
+}
+
+ffi::Error Api::Zero(void* memory, size_t bytes, Stream stream) const {
+  JAXRNN_CALL(*this, cuMemsetD8Async, reinterpret_cast<DevicePointer>(memory), 0, bytes, stream);
+  return ffi::Error::Success();
+}
+
+DataType TypeOf(ffi::DataType type) {
+  if (type == ffi::F32) return kFloat;
+  if (type == ffi::F64) return kDouble;
+  return type == ffi::F16 ? kHalf : kBfloat16;
 }
 
 }  // namespace jaxrnn::cudnn

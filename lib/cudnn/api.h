@@ -1,14 +1,17 @@
 // The few parts of cuDNN and of the CUDA driver that we use, declared here so that the build needs
-// no toolkit. tests/cudnn holds every function, and every constant by the name in its comment,
+// no toolkit. tests/vendors holds every function, and every constant by the name in its comment,
 // against the real headers.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "vendor/api.h"
+#include "vendor/device.h"
 #include "xla/ffi/api/ffi.h"
 
 struct CUstream_st;
+struct cudnnActivationStruct;
 struct cudnnContext;
 struct cudnnDropoutStruct;
 struct cudnnRNNDataStruct;
@@ -22,6 +25,7 @@ namespace ffi = xla::ffi;
 using Stream = CUstream_st*;
 using DevicePointer = unsigned long long;
 using Handle = cudnnContext*;
+using ActivationDesc = cudnnActivationStruct*;
 using DropoutDesc = cudnnDropoutStruct*;
 using DataDesc = cudnnRNNDataStruct*;
 using RnnDesc = cudnnRNNStruct*;
@@ -75,11 +79,22 @@ enum ForwardMode : int {
 enum WeightGradientMode : int {
   kAddGradient = 0,  // CUDNN_WGRAD_MODE_ADD
 };
+enum ActivationMode : int {
+  kSigmoid = 0,      // CUDNN_ACTIVATION_SIGMOID
+  kRelu = 1,         // CUDNN_ACTIVATION_RELU
+  kTanh = 2,         // CUDNN_ACTIVATION_TANH
+  kClippedRelu = 3,  // CUDNN_ACTIVATION_CLIPPED_RELU
+  kElu = 4,          // CUDNN_ACTIVATION_ELU
+};
+enum NanMode : int {
+  kPropagateNan = 1,  // CUDNN_PROPAGATE_NAN
+};
 constexpr uint32_t kPaddedIo = 1;  // CUDNN_RNN_PADDED_IO_ENABLED
 
 // clang-format off
 #define JAXRNN_DRIVER_FUNCTIONS(F)                                                                 \
   F(DriverStatus, cuGetErrorString, DriverStatus, const char**)                                    \
+  F(DriverStatus, cuMemcpyDtoDAsync_v2, DevicePointer, DevicePointer, size_t, Stream)              \
   F(DriverStatus, cuMemcpyDtoHAsync_v2, void*, DevicePointer, size_t, Stream)                      \
   F(DriverStatus, cuMemsetD8Async, DevicePointer, unsigned char, size_t, Stream)                   \
   F(DriverStatus, cuStreamSynchronize, Stream)
@@ -118,25 +133,43 @@ constexpr uint32_t kPaddedIo = 1;  // CUDNN_RNN_PADDED_IO_ENABLED
     const void*, const void*, void*, size_t, const void*, size_t, void*, size_t, void*)            \
   F(Status, cudnnRNNBackwardWeights_v8, Handle, RnnDesc, WeightGradientMode, const int32_t*,       \
     DataDesc, const void*, TensorDesc, const void*, DataDesc, const void*, size_t, void*, size_t,  \
-    void*, size_t, void*)
+    void*, size_t, void*)                                                                          \
+  F(Status, cudnnCreateActivationDescriptor, ActivationDesc*)                                      \
+  F(Status, cudnnDestroyActivationDescriptor, ActivationDesc)                                      \
+  F(Status, cudnnSetActivationDescriptor, ActivationDesc, ActivationMode, NanMode, double)         \
+  F(Status, cudnnActivationForward, Handle, ActivationDesc, const void*, TensorDesc, const void*,  \
+    const void*, TensorDesc, void*)                                                                \
+  F(Status, cudnnActivationBackward, Handle, ActivationDesc, const void*, TensorDesc, const void*, \
+    TensorDesc, const void*, TensorDesc, const void*, const void*, TensorDesc, void*)
 // clang-format on
 
+// vendor/api.h describes the members.
 struct Api {
+  using Handle = cudnn::Handle;
+  using Stream = cudnn::Stream;
+  static constexpr char kName[] = "cuDNN";
+  static constexpr char kNeeds[] = "NVIDIA's driver and cuDNN 9, which jax[cuda] installs";
+
 #define JAXRNN_DECLARE(Result, name, ...) Result (*name)(__VA_ARGS__) = nullptr;
   JAXRNN_DRIVER_FUNCTIONS(JAXRNN_DECLARE)
   JAXRNN_CUDNN_FUNCTIONS(JAXRNN_DECLARE)
 #undef JAXRNN_DECLARE
 
+  ffi::Error Load();
   ffi::Error Check(const char* function, Status status) const;
   ffi::Error Check(const char* function, DriverStatus status) const;
+  ffi::Error CreateHandle(Handle& handle) const;
+  ffi::Error SetStream(Handle handle, Stream stream) const;
+  ffi::Error CopyToHost(void* host, const void* memory, size_t bytes, Stream stream) const;
+  ffi::Error Copy(void* to, const void* from, size_t bytes, Stream stream) const;
+  ffi::Error Zero(void* memory, size_t bytes, Stream stream) const;
 };
 
-// Calls one of `api`'s functions, and returns from the caller if it fails.
-#define JAXRNN_CALL(api, function, ...) \
-  JAXRNN_TRY((api).Check(#function, (api).function(__VA_ARGS__)))
+using Device = vendor::Device<Api>;
+template <typename Desc>
+using Owned = vendor::Owned<Desc, Status>;
 
-// Loads both libraries at the first success. A failure is not remembered, since JAX brings its own
-// copy of cuDNN into the process only when its back end starts.
-ffi::Error LoadApi(const Api*& api);
+// Of one of the four float types.
+DataType TypeOf(ffi::DataType type);
 
 }  // namespace jaxrnn::cudnn

@@ -1,4 +1,4 @@
-// cuDNN's RNN as two custom calls for the CUDA platform.
+// cuDNN's RNN and activations as custom calls for the CUDA platform.
 #pragma once
 
 #include <string>

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cudnn/algorithm.h"
 #include "vendor/errors.h"
 
 namespace jaxrnn::cudnn {
@@ -19,43 +20,31 @@ CellMode ModeOf(Cell cell) {
   return cell == Cell::kTanh ? kTanhMode : kReluMode;
 }
 
-DataType TypeOf(const Stack& stack) {
-  if (stack.type == ffi::F32) return kFloat;
-  if (stack.type == ffi::F64) return kDouble;
-  return stack.type == ffi::F16 ? kHalf : kBfloat16;
+MathType MathOf(const Stack& stack, bool allow_tf32) {
+  if (ffi::ByteWidth(stack.type) == 2) return kTensorOpMath;
+  return allow_tf32 ? kDefaultMath : kFmaMath;
 }
-
-MathType MathOf(const Plan& plan) {
-  if (ffi::ByteWidth(plan.stack.type) == 2) return kTensorOpMath;
-  return plan.allow_tf32 ? kDefaultMath : kFmaMath;
-}
-
-template <typename Desc>
-ffi::Error Create(const Api& api, const char* name, Status (*create)(Desc*),
-                  Status (*destroy)(Desc), Owned<Desc>& owner) {
-  Desc desc = nullptr;
-  JAXRNN_TRY(api.Check(name, create(&desc)));
-  owner = Owned<Desc>(desc, destroy);
-  return ffi::Error::Success();
-}
-
-#define JAXRNN_CREATE(Kind, owner)                                                              \
-  JAXRNN_TRY(Create(api_, "cudnnCreate" #Kind "Descriptor", api_.cudnnCreate##Kind##Descriptor, \
-                    api_.cudnnDestroy##Kind##Descriptor, owner))
 
 }  // namespace
 
-ffi::Error Network::Describe(Algorithm algorithm) {
+ffi::Error Network::Prepare(const void* w, std::string_view algorithms, bool allow_tf32) {
+  Algorithm algorithm = kStandard;
+  JAXRNN_TRY(ChooseAlgorithm(device_, plan_, algorithms, allow_tf32, w, algorithm));
+  JAXRNN_TRY(Describe(algorithm, allow_tf32));
+  return AllocateWorkspace();
+}
+
+ffi::Error Network::Describe(Algorithm algorithm, bool allow_tf32) {
   const Stack& stack = plan_.stack;
   const Handle handle = device_.handle();
-  JAXRNN_CREATE(Dropout, dropout_);
+  JAXRNN_CREATE(api_, cudnn, Dropout, dropout_);
   JAXRNN_CALL(api_, cudnnSetDropoutDescriptor, dropout_.get(), handle, /*rate=*/0.0f,
               /*states=*/nullptr, /*state_bytes=*/0, /*seed=*/0);
-  JAXRNN_CREATE(RNN, rnn_);
+  JAXRNN_CREATE(api_, cudnn, RNN, rnn_);
   // Both biases always: the persistent algorithms take nothing else.
   JAXRNN_CALL(api_, cudnnSetRNNDescriptor_v8, rnn_.get(), algorithm, ModeOf(stack.cell),
               kDoubleBias, stack.directions == 2 ? kBidirectional : kUnidirectional, kLinearInput,
-              TypeOf(stack), /*sums=*/stack.type == ffi::F64 ? kDouble : kFloat, MathOf(plan_),
+              type(), /*sums=*/stack.type == ffi::F64 ? kDouble : kFloat, MathOf(stack, allow_tf32),
               stack.input, stack.hidden, stack.output, stack.layers, dropout_.get(), kPaddedIo);
   JAXRNN_TRY(DescribeSequence(stack.input, x_));
   JAXRNN_TRY(DescribeSequence(stack.directions * stack.output, y_));
@@ -65,7 +54,7 @@ ffi::Error Network::Describe(Algorithm algorithm) {
   size_t unused = 0;
   JAXRNN_CALL(api_, cudnnGetRNNTempSpaceSizes, handle, rnn_.get(), kInference, x_.get(),
               &workspace_bytes_, &unused);
-  if (plan_.mode == kTraining) {
+  if (plan_.training) {
     size_t training_bytes = 0;
     JAXRNN_CALL(api_, cudnnGetRNNTempSpaceSizes, handle, rnn_.get(), kTraining, x_.get(),
                 &training_bytes, &reserve_bytes_);
@@ -76,8 +65,8 @@ ffi::Error Network::Describe(Algorithm algorithm) {
 
 ffi::Error Network::DescribeSequence(int64_t width, Owned<DataDesc>& desc) const {
   double padding = 0;  // all bits clear, so zero in every type
-  JAXRNN_CREATE(RNNData, desc);
-  JAXRNN_CALL(api_, cudnnSetRNNDataDescriptor, desc.get(), TypeOf(plan_.stack), kTimeMajorPadded,
+  JAXRNN_CREATE(api_, cudnn, RNNData, desc);
+  JAXRNN_CALL(api_, cudnnSetRNNDataDescriptor, desc.get(), type(), kTimeMajorPadded,
               plan_.stack.steps, plan_.stack.batch, width, plan_.lengths.data(), &padding);
   return ffi::Error::Success();
 }
@@ -86,8 +75,8 @@ ffi::Error Network::DescribeState(int64_t width, Owned<TensorDesc>& desc) const 
   const int sizes[] = {static_cast<int>(plan_.stack.passes()), static_cast<int>(plan_.stack.batch),
                        static_cast<int>(width)};
   const int strides[] = {sizes[1] * sizes[2], sizes[2], 1};
-  JAXRNN_CREATE(Tensor, desc);
-  JAXRNN_CALL(api_, cudnnSetTensorNdDescriptor, desc.get(), TypeOf(plan_.stack), 3, sizes, strides);
+  JAXRNN_CREATE(api_, cudnn, Tensor, desc);
+  JAXRNN_CALL(api_, cudnnSetTensorNdDescriptor, desc.get(), type(), 3, sizes, strides);
   return ffi::Error::Success();
 }
 
@@ -99,9 +88,9 @@ ffi::Error Network::CheckWeightLayout(const void* w) const {
     return vendor::Failure("this cuDNN has an unknown weight layout: it takes ", bytes,
                            " bytes, not ", weight_bytes());
   }
-  Owned<TensorDesc> matrix_desc{nullptr, nullptr}, bias_desc{nullptr, nullptr};
-  JAXRNN_CREATE(Tensor, matrix_desc);
-  JAXRNN_CREATE(Tensor, bias_desc);
+  Owned<TensorDesc> matrix_desc, bias_desc;
+  JAXRNN_CREATE(api_, cudnn, Tensor, matrix_desc);
+  JAXRNN_CREATE(api_, cudnn, Tensor, bias_desc);
   auto at = [&](int64_t offset) { return static_cast<const char*>(w) + stack.Bytes(offset); };
 
   // Each pass has its input gates, its recurrent gates, and then a projection with no bias.
@@ -126,7 +115,7 @@ ffi::Error Network::CheckWeightLayout(const void* w) const {
 
 ffi::Error Network::AllocateWorkspace() { return device_.Allocate(workspace_bytes_, workspace_); }
 
-ffi::Error Network::Forward(const ForwardMemory& m) const {
+ffi::Error Network::Forward(const vendor::ForwardMemory& m) const {
   const bool training = m.reserve != nullptr;
   JAXRNN_CALL(api_, cudnnRNNForward, device_.handle(), rnn_.get(),
               training ? kTraining : kInference, kNoDeviceLengths, x_.get(), m.x, y_.get(), m.y,
@@ -135,14 +124,14 @@ ffi::Error Network::Forward(const ForwardMemory& m) const {
   return ffi::Error::Success();
 }
 
-ffi::Error Network::Backward(const BackwardMemory& m) const {
+ffi::Error Network::Backward(const vendor::BackwardMemory& m) const {
   JAXRNN_CALL(api_, cudnnRNNBackwardData_v8, device_.handle(), rnn_.get(), kNoDeviceLengths,
               y_.get(), m.y, m.dy, x_.get(), m.dx, h_.get(), m.h0, m.dh, m.dh0, c_.get(), m.c0,
               m.dc, m.dc0, weight_bytes(), m.w, workspace_bytes_, workspace_, reserve_bytes_,
               m.reserve);
   if (m.dw == nullptr) return ffi::Error::Success();
   // cuDNN can only add to the gradient, from what the call above left in the reserve.
-  JAXRNN_TRY(device_.Zero(m.dw, weight_bytes()));
+  JAXRNN_TRY(api_.Zero(m.dw, weight_bytes(), device_.stream()));
   JAXRNN_CALL(api_, cudnnRNNBackwardWeights_v8, device_.handle(), rnn_.get(), kAddGradient,
               kNoDeviceLengths, x_.get(), m.x, h_.get(), m.h0, y_.get(), m.y, weight_bytes(), m.dw,
               workspace_bytes_, workspace_, reserve_bytes_, m.reserve);

@@ -1,1 +1,2 @@
-target_sources(_jaxrnn PRIVATE handlers.cc)
+# No GPU library is linked and no ROCm is needed: api.cc finds MIOpen and HIP at run time.
+target_sources(_jaxrnn PRIVATE api.cc handlers.cc network.cc)

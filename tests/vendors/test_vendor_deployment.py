@@ -11,12 +11,12 @@ import jaxrnn
 @pytest.mark.parametrize(
     ("mode", "traced_lengths"), [("automatic", False), ("explicit", True), ("shard_map", True)]
 )
-def test_a_sharded_batch_is_never_gathered(mode, traced_lengths, double):
-    sharded.check_data_parallel(mode, "cudnn", 1, traced_lengths)
-    assert double["cudnnRNNBackwardWeights_v8"] == 1 + 4
+def test_a_sharded_batch_is_never_gathered(mode, traced_lengths, doubled, double):
+    sharded.check_data_parallel(mode, doubled.name, 1, traced_lengths)
+    assert double["weights calls"] == 1 + 4
 
 
-def test_an_exported_gradient_runs(double):
+def test_an_exported_gradient_runs(vendor):
     c = case("lstm")
 
     def gradient(implementation):
@@ -24,6 +24,6 @@ def test_an_exported_gradient_runs(double):
             jax.grad(lambda x: c.rnn(x, lengths=[2, 0, 5], implementation=implementation)[0].sum())
         )
 
-    loaded = jax.export.deserialize(jaxrnn.export(gradient("cudnn"))(c.x).serialize())
-    assert_close(loaded.call(c.x), gradient("cpu")(c.x))
-    assert double["cudnnRNNBackwardData_v8"] == 1
+    loaded = jax.export.deserialize(jaxrnn.export(gradient(vendor.name))(c.x).serialize())
+    assert_close(loaded.call(c.x), gradient(None)(c.x))
+    vendor.assert_ledger({"backward calls": 1})

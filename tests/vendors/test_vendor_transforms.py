@@ -11,10 +11,8 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-pytestmark = pytest.mark.usefixtures("double")
-
 LENGTHS = np.array([3, 0, 1, 2], np.int32)
-CALLS = "cudnnRNNForward", "cudnnRNNBackwardData_v8", "cudnnRNNBackwardWeights_v8"
+CALLS = "forward calls", "backward calls", "weights calls"
 
 
 def small(cell, **options):
@@ -93,12 +91,24 @@ def transposed_pull_back(run, rnn, x, *args):
 
 
 def shard_map(run, *args):
-    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("rows",))
+    mesh = Mesh(np.array(jax.devices(jax.config.jax_default_device.platform)[:2]), ("rows",))
     rows, states = P("rows"), P(None, "rows")
     sharded = jax.shard_map(
         run, mesh=mesh, in_specs=(P(), rows, states, rows), out_specs=(rows, states)
     )
     return jax.grad(loss_of(sharded), (0, 1, 2))(*args)
+
+
+def on(name, transform, cell):
+    c = small(cell)
+    jitted = jax.jit(functools.partial(transform, functools.partial(call, name)))
+    return lambda: jitted(c.rnn, c.x, c.state, LENGTHS)
+
+
+@functools.cache
+def expected(transform, cell):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return on("reference", transform, cell)()
 
 
 # With the number of calls of each of CALLS.
@@ -120,30 +130,27 @@ def shard_map(run, *args):
         (shard_map, "gru", [2, 2, 2]),
     ],
 )
-def test_transform(transform, cell, counts, double):
-    c = small(cell)
-    args = c.rnn, c.x, c.state, LENGTHS
-    ours, reference = (
-        jax.jit(functools.partial(transform, functools.partial(call, name)))
-        for name in ("cudnn", "reference")
-    )
-    got, calls = double.counting(lambda: ours(*args), *CALLS)
-    assert_close(got, reference(*args))
+def test_transform(transform, cell, counts, vendor):
+    run = on(vendor.name, transform, cell)
+    assert_close(run(), expected(transform, cell))
+    if vendor.double is None:
+        return
+    _, calls = vendor.double.counting(run, *CALLS)
     # XLA may merge a checkpoint's two forward calls.
     assert calls == counts or (transform is checkpoint and calls == [1, 1, 1])
 
 
-def test_one_eager_vjp_serves_many_cotangents():
+def test_one_eager_vjp_serves_many_cotangents(vendor):
     c = small("lstm")
-    outputs, pull_back = jax.vjp(lambda x: c.rnn(x, implementation="cudnn"), c.x)
+    outputs, pull_back = jax.vjp(lambda x: c.rnn(x, implementation=vendor.name), c.x)
     first = pull_back(outputs)
     assert_close(pull_back(outputs), first, 0)
 
 
-def test_inference_saves_nothing(double):
+def test_inference_saves_nothing(doubled, double):
     c = small("lstm")
     with jax.disable_jit():
-        got = c.rnn(c.x, implementation="cudnn")
+        got = c.rnn(c.x, implementation=doubled.name)
     assert_close(got, c.rnn(c.x, implementation="reference"))
-    assert double["cudnnRNNForward"] > 0
+    assert double["forward calls"] > 0
     assert double["training"] == 0

@@ -1,0 +1,1 @@
+"""The implementations of `jaxrnn.activations`. Each module has a `forward` and a `backward`."""
