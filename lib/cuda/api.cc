@@ -1,0 +1,81 @@
+#include "cuda/api.h"
+
+#include <mutex>
+#include <optional>
+
+#include "vendor/shared_library.h"
+
+#define JAXRNN_FIND(Result, name, ...) JAXRNN_TRY(library.Find(#name, found.name));
+
+namespace jaxrnn::cuda {
+namespace {
+
+// The first with `st.async`.
+constexpr int kOldestVersion = 12010;
+
+ffi::Error CheckVersion(const char* what, int version) {
+  if (version >= kOldestVersion) return ffi::Error::Success();
+  return ffi::Error::Internal(
+      vendor::Concat(what, " is for CUDA ", version / 1000, ".", version % 1000 / 10));
+}
+
+ffi::Error LoadDriver(Driver& found) {
+  vendor::SharedLibrary library;
+  JAXRNN_TRY(library.Open("libcuda.so.1"));
+  // The version comes first: it explains a missing function better than the function's name.
+  JAXRNN_TRY(library.Find("cuGetErrorString", found.cuGetErrorString));
+  JAXRNN_TRY(library.Find("cuDriverGetVersion", found.cuDriverGetVersion));
+  JAXRNN_CALL(found, cuDriverGetVersion, &found.version);
+  JAXRNN_TRY(CheckVersion("the driver", found.version));
+  JAXRNN_CUDA_FUNCTIONS(JAXRNN_FIND)
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+ffi::Error Driver::Check(const char* function, DriverStatus status) const {
+  if (status == kDriverSuccess) return ffi::Error::Success();
+  const char* text = nullptr;
+  if (cuGetErrorString(status, &text) != kDriverSuccess) text = "unknown";
+  return vendor::Failure(function, " failed with error ", int{status}, ": ", text);
+}
+
+ffi::Error Nvrtc::Check(const char* function, NvrtcStatus status) const {
+  if (status == kNvrtcSuccess) return ffi::Error::Success();
+  return vendor::Failure(function, " failed with ", nvrtcGetErrorString(status));
+}
+
+ffi::Error LoadNvrtc(int driver_version, Nvrtc& found) {
+  vendor::SharedLibrary library;
+  if (driver_version < 13000 || library.Open("libnvrtc.so.13").failure()) {
+    JAXRNN_TRY(library.Open("libnvrtc.so.12"));
+  }
+  JAXRNN_NVRTC_FUNCTIONS(JAXRNN_FIND)
+  int major = 0, minor = 0;
+  JAXRNN_CALL(found, nvrtcVersion, &major, &minor);
+  return CheckVersion("NVRTC", major * 1000 + minor * 10);
+}
+
+ffi::Error LoadApi(const Api*& api) {
+  static std::mutex mutex;
+  static std::optional<Api> loaded;
+  std::lock_guard<std::mutex> lock(mutex);
+  if (!loaded) {
+    Api found;
+    ffi::Error error = LoadDriver(found.driver);
+    if (error.success()) error = LoadNvrtc(found.driver.version, found.nvrtc);
+    if (error.failure()) {
+      return {ffi::ErrorCode::kFailedPrecondition,
+              "it needs NVIDIA's driver, and the NVRTC that jax[cuda] installs, both for CUDA "
+              "12.1 or later, but " +
+                  error.message()};
+    }
+    loaded = found;
+  }
+  api = &*loaded;
+  return ffi::Error::Success();
+}
+
+}  // namespace jaxrnn::cuda
+
+#undef JAXRNN_FIND

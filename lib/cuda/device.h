@@ -1,0 +1,38 @@
+// What one call has of the card: its stream, its context and the kernels loaded there.
+#pragma once
+
+#include <string>
+
+#include "cuda/api.h"
+#include "cuda/planner.h"
+
+namespace jaxrnn::cuda {
+
+ffi::Error DescribeCard(const Driver& driver, int device, Card& card);
+
+class Device {
+ public:
+  explicit Device(Stream stream) : stream_(stream) {}
+  ~Device();
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+
+  // Makes the stream's context current. Must succeed before anything else is used.
+  ffi::Error Open();
+
+  const Driver& driver() const { return api_->driver; }
+  Stream stream() const { return stream_; }
+  Context context() const { return context_; }
+  ffi::Error Describe(Card& card) const;
+
+  // Compiles a program once for each architecture, and loads it once for each context. It stays
+  // for the life of the process, since a launch may still be waiting in a stream.
+  ffi::Error Load(const std::string& program, Function& function) const;
+
+ private:
+  const Api* api_ = nullptr;
+  Stream stream_;
+  Context context_ = nullptr;
+};
+
+}  // namespace jaxrnn::cuda

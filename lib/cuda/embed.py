@@ -1,0 +1,14 @@
+"""Writes the kernels' source as C++ string literals: `embed.py OUTPUT HEADER...`."""
+
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    output, *headers = map(Path, sys.argv[1:])
+    entries = (f'{{"cuda/kernels/{h.name}", R"text({h.read_text()})text"}},\n' for h in headers)
+    output.write_text("".join(entries))
+
+
+if __name__ == "__main__":
+    main()

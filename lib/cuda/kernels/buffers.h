@@ -1,0 +1,185 @@
+// A cell thread's loads and stores in device memory.
+#pragma once
+
+#include "cuda/kernels/cells.h"
+#include "cuda/kernels/team.h"
+
+namespace jaxrnn::cuda {
+
+constexpr int kSkip = 1, kReset = 2;  // as in jaxrnn/_flags.py
+constexpr bool kIsLstm = kCell == Cell::kLstm, kIsGru = kCell == Cell::kGru;
+// Only float32 buffers may have an odd width, and their pairs are not aligned.
+constexpr bool kOddWidth = kHidden % 2 == 1;
+
+// Where this thread's pair lies in part `part` of row `row` of a buffer [rows, parts, H].
+template <typename Type>
+JAXRNN_INLINE auto* Address(void* buffer, Index row, int parts, int part) {
+  static_assert(!kOddWidth || sizeof(typename Type::Single) == 4);
+  return static_cast<typename Type::Single*>(buffer) + (row * parts * kHidden + Unit()) +
+         part * kHidden;
+}
+
+// An absent buffer reads as zero.
+JAXRNN_INLINE Pair LoadFloats(void* buffer, Index row, int parts = 1, int part = 0) {
+  if (!buffer) return 0.f;
+  const float* from = Address<F32>(buffer, row, parts, part);
+  if (!kOddWidth) return Load<Pair>(from);
+  return {Load<float>(from), Unit() + 1 < kHidden ? Load<float>(from + 1) : 0};
+}
+
+template <typename Type, int kParts>
+JAXRNN_INLINE void StoreParts(void* buffer, Index row, const Pair* pairs) {
+  if (!buffer) return;
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    auto* to = Address<Type>(buffer, row, kParts, part);
+    if (kOddWidth) {
+      Store(to, pairs[part].low);
+      if (Unit() + 1 < kHidden) Store(to + 1, pairs[part].high);
+    } else {
+      Store(to, Type::Pack(pairs[part]));
+    }
+  }
+}
+
+// The rows that a team carries through all steps: some tiles of one group.
+class Job {
+ public:
+  static JAXRNN_INLINE Index Count(const Arguments& a) { return a.groups * PerGroup(a); }
+
+  JAXRNN_INLINE Job(const Arguments& a, Index number)
+      : a_(a),
+        group_(number / PerGroup(a)),
+        first_row_(number % PerGroup(a) * a.tiles * kTileRows + RowInTile()),
+        direction_((a.reverse != 0) == kOnward ? -1 : 1),
+        first_step_((group_ * a.steps + (direction_ < 0 ? a.steps - 1 : 0)) * a.batch) {}
+
+  JAXRNN_INLINE Index group() const { return group_; }
+
+  // Whether this thread has anything in the tile but padding.
+  JAXRNN_INLINE bool Has(int tile) const {
+    return IsCellThread() && (kHidden % kUnits == 0 || Unit() < kHidden) && Row(tile) < a_.batch;
+  }
+
+  JAXRNN_INLINE Index EdgeRow(int tile) const { return group_ * a_.batch + Row(tile); }
+
+  // `step` counts in the sweep's own order.
+  JAXRNN_INLINE Index SequenceRow(Index step, int tile) const {
+    return first_step_ + step * (direction_ * a_.batch) + Row(tile);
+  }
+
+  // Whether the forward sweep began at this step, and otherwise how many rows on lies its last.
+  JAXRNN_INLINE bool HasNoPast(Index step) const { return step == (kOnward ? 0 : a_.steps - 1); }
+  JAXRNN_INLINE Index RowsToPast() const { return a_.reverse ? a_.batch : -a_.batch; }
+
+ private:
+  static JAXRNN_INLINE Index PerGroup(const Arguments& a) {
+    return CeilDiv<Index>(a.batch, a.tiles * kTileRows);
+  }
+  JAXRNN_INLINE Index Row(int tile) const { return first_row_ + tile * kTileRows; }
+
+  const Arguments& a_;
+  Index group_, first_row_;
+  int direction_;
+  Index first_step_;
+};
+
+// One step of one tile.
+struct Turn {
+  Index step = 0;
+  int tile = 0;
+
+  JAXRNN_INLINE void Advance(int tiles) {
+    if (++tile == tiles) tile = 0, ++step;
+  }
+};
+
+struct Inputs {
+  Terms<Pair> terms;  // to add at this step
+  Values<Pair> values;
+  int flags;
+};
+
+// A load from device memory takes longer than a step. So each cell thread copies its inputs some
+// turns ahead, into a ring of its own in shared memory, where they take no registers.
+class Feed {
+ public:
+  JAXRNN_INLINE Feed(const Arguments& a, const Job& job) : a_(a), job_(job) {
+#pragma unroll 1
+    for (int i = 0; i < kPlan.ahead; ++i) Fetch();
+  }
+
+  // Follows each `Read`, and takes over its place in the ring.
+  JAXRNN_INLINE void Fetch() {
+    if (next_.step < a_.steps && job_.Has(next_.tile)) {
+      const Index row = job_.SequenceRow(next_.step, next_.tile);
+      if (a_.flags) CopyAsync<4>(Slot(0), static_cast<int*>(a_.flags) + row);
+      Inputs unused;
+      ForEachStream(unused, [&](auto type, int slot, Pair&, void* buffer, int parts, int part,
+                                bool is_past) {
+        using Type = decltype(type);
+        if (!buffer || (is_past && job_.HasNoPast(next_.step))) return;
+        auto* from = Address<Type>(buffer, is_past ? row + job_.RowsToPast() : row, parts, part);
+        if (kOddWidth) {
+          CopyAsync<4>(&Slot(slot)->low, from);
+          if (Unit() + 1 < kHidden) CopyAsync<4>(&Slot(slot)->high, from + 1);
+        } else {
+          CopyAsync<sizeof(typename Type::Packed)>(Slot(slot), from);
+        }
+      });
+    }
+    CommitCopies();
+    next_.Advance(a_.tiles);
+    place_ = (place_ + 1) % kPlan.ahead;
+  }
+
+  // Padding reads as a skipped step. The slots of absent buffers keep their first zeros.
+  JAXRNN_INLINE Inputs Read(Turn turn) const {
+    AwaitCopies<kPlan.ahead - 1>();
+    Inputs inputs{};
+    inputs.flags = job_.Has(turn.tile) ? *reinterpret_cast<const int*>(Slot(0)) : kSkip;
+    ForEachStream(inputs, [&](auto type, int slot, Pair& pair, void*, int, int, bool) {
+      using Type = decltype(type);
+      pair = Type::Unpack(*reinterpret_cast<const typename Type::Packed*>(Slot(slot)));
+    });
+    if (kReadsPast && job_.HasNoPast(turn.step) && job_.Has(turn.tile)) {
+      inputs.values.previous_state = LoadFloats(a_.first_state, job_.EdgeRow(turn.tile));
+    }
+    return inputs;
+  }
+
+ private:
+  static constexpr bool kIsLinear = kKind != Kind::kForward, kReadsPast = kIsLinear && kGates > 1;
+
+  JAXRNN_INLINE Pair* Slot(int slot) const {
+    return reinterpret_cast<Pair*>(SharedMemory() + kLayout.feed_at) +
+           (place_ * kLayout.streams + slot) * kLayout.cell_threads + ThreadIndex();
+  }
+
+  // Must agree with `Layout::streams`. Slot 0 has the flags.
+  template <typename Visit>
+  JAXRNN_INLINE void ForEachStream(Inputs& inputs, Visit visit) const {
+    int slot = 1;
+    const auto stream = [&](auto type, Pair* pairs, void* buffer, int parts, bool is_past = false) {
+#pragma unroll
+      for (int i = 0; i < parts; ++i) visit(type, slot++, pairs[i], buffer, parts, i, is_past);
+    };
+    using State = Choose<kIsLstm, F32, Types::Value>;
+    stream(Types::Port{}, inputs.terms.z, a_.in.z, kGates);
+    if (!kIsLinear) return;
+    stream(Types::Port{}, &inputs.terms.h, a_.in.h, 1);
+    if (kIsGru) stream(Types::Port{}, inputs.terms.q, a_.in.q, kGates);
+    if (kIsLstm) stream(F32{}, &inputs.terms.c, a_.in.c, 1);
+    if (!kIsGru) stream(State{}, &inputs.values.state, a_.states, 1);
+    if (kGates == 1) return;
+    stream(State{}, &inputs.values.previous_state, a_.states, 1, /*is_past=*/true);
+    stream(Types::Gate{}, inputs.values.gates, a_.gates, 4);
+  }
+
+  const Arguments& a_;
+  const Job& job_;
+  Turn next_;
+  unsigned place_ = 0;
+};
+
+}  // namespace jaxrnn::cuda

@@ -1,0 +1,122 @@
+// What the host and a sweep's kernel agree on. NVRTC reads this folder, so it includes no library.
+#pragma once
+
+namespace jaxrnn::cuda {
+
+using Index = long long;
+
+enum class Cell { kLstm, kGru, kTanh, kRelu };
+enum class Kind { kForward, kTangent, kAdjoint };
+// The types of the buffers and of the product; numbers.h has the table.
+enum class Format { kBf16, kF16, kTf32, kF32 };
+// How the blocks of a team hand each other a step's results.
+enum class Route { kBlock, kCluster, kMemory };
+
+constexpr int kWarp = 32;
+constexpr int kTileRows = 8;     // batch rows in one tensor-core product
+constexpr int kTileOutputs = 16;  // and the sums that it gives for each
+constexpr int kMaxTiles = 4;     // tiles of rows that a team takes in turn, to hide its exchange
+constexpr int kPacketBytes = 16;
+
+constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
+
+template <typename T>
+constexpr T CeilDiv(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+// All that a kernel depends on, apart from the card. The steps and the batch are not in it.
+struct Variant {
+  Cell cell;
+  Kind kind;
+  Format format;
+  int hidden;
+};
+
+// A team of blocks carries some rows through all steps. Each block owns `units` hidden units.
+struct Plan {
+  Variant variant;
+  Route route;
+  int units;   // a multiple of 8
+  int splits;  // how many warps share each sum
+  int ahead;   // how many turns early a load from device memory starts
+};
+
+// What follows from a plan. Sizes and offsets in shared memory count packets.
+struct Layout {
+  constexpr explicit Layout(const Plan& plan) {
+    const Variant& v = plan.variant;
+    const int gates = GateCount(v.cell);
+    const bool gathers = v.kind != Kind::kAdjoint;
+    const bool narrow =
+        v.format == Format::kBf16 || (v.format == Format::kF16 && v.kind == Kind::kForward);
+    blocks = CeilDiv(v.hidden, plan.units);
+    cell_threads = plan.units / 2 * kTileRows;
+    threads = cell_threads > 256 ? 512 : 256;
+    per_packet = narrow ? 8 : 4;
+
+    outputs = (gathers ? gates : blocks) * plan.units;
+    depth = (gathers ? blocks : gates) * plan.units;
+    warp_tiles = CeilDiv(CeilDiv(outputs, kTileOutputs), threads / kWarp / plan.splits);
+    warp_chunks = CeilDiv(CeilDiv(depth, 4 * per_packet), plan.splits);
+    // A fragment takes 8 registers, of the 255 or 128 that a thread can have.
+    const int fragments = warp_tiles * warp_chunks, room = threads == 256 ? 16 : 4;
+    held_fragments = fragments < room ? fragments : room;
+    shared_fragments = fragments - held_fragments;
+
+    const int operand = plan.splits * warp_chunks * kWarp;
+    const int sums = plan.splits * outputs * kTileRows / 4;
+    message = gathers ? depth / per_packet * kTileRows : sums;
+    inbox = gathers ? operand : sums;
+    handoff = gathers ? sums : operand;
+    streams = v.kind == Kind::kForward ? gates + 1 : gates == 1 ? 4 : 13;
+
+    weights_at = kMaxTiles;  // after two barriers for each tile
+    handoffs_at = weights_at + 2 * shared_fragments * threads;
+    feed_at = handoffs_at + 2 * handoff;
+    inbox_at = feed_at + plan.ahead * streams * cell_threads / 2;
+    tiles_at = inbox_at + (plan.route == Route::kMemory ? inbox : 0);
+    per_tile = cell_threads + (plan.route == Route::kMemory ? 0 : 2 * inbox);
+    mailbox = plan.route != Route::kMemory ? 0 : gathers ? message : blocks * message;
+  }
+
+  constexpr int SharedBytes(int tiles) const {
+    return kPacketBytes * (tiles_at + tiles * per_tile);
+  }
+
+  int blocks = 0, threads = 0;
+  int cell_threads = 0;  // each has two units of one row; the other threads only multiply
+  int per_packet = 0;    // numbers of the product's operand type
+
+  // A block's matrix is [outputs, depth]. A warp has some tiles of its outputs and some chunks of
+  // its depth, four packets each. A fragment is one chunk of one tile.
+  int outputs = 0, depth = 0, warp_tiles = 0, warp_chunks = 0;
+  int held_fragments = 0, shared_fragments = 0;  // in registers, and in shared memory
+
+  int message = 0;  // what a block receives for a tile at each step
+  int inbox = 0;    // a message with its padding
+  int handoff = 0;  // what passes between the cell and the product inside a block
+  int mailbox = 0;  // one message for all the blocks of a team, in device memory
+  int streams = 0;  // pairs of numbers that a cell thread loads at each step
+
+  int weights_at = 0, handoffs_at = 0, feed_at = 0, inbox_at = 0, tiles_at = 0, per_tile = 0;
+};
+
+// Operands or results, named as in jaxrnn/_sweeps/ports.py. An absent one is null.
+struct Ports {
+  void *z, *q, *gates, *h, *c;
+  void *h_edge, *c_edge;  // the states before the sweep's first step, or after its last
+  void *b_z, *b_q;        // as results, [groups, batch, N]: partial sums to add over the rows
+};
+
+struct Arguments {
+  void *w_hh, *flags;
+  // For the linear sweeps: the gates, and an LSTM's c or another cell's h with its initial value.
+  void *gates, *states, *first_state;
+  Ports in, out;
+  void* mailboxes;  // all bits set
+  Index groups, steps, batch;
+  int tiles, reverse;
+};
+
+}  // namespace jaxrnn::cuda

@@ -1,0 +1,157 @@
+// What each sweep does with a step's inputs and product, as in jaxrnn/_sweeps/reference.py.
+#pragma once
+
+#include "cuda/kernels/buffers.h"
+
+namespace jaxrnn::cuda {
+
+using CellAlgebra = Algebra<kCell, Activations<kPlan.variant.format == Format::kBf16>>;
+
+struct alignas(kPacketBytes) State {
+  Pair h, c;
+};
+
+struct Outputs {
+  Terms<Pair> terms;
+  Pair gates[4];
+  Pair operand[4];  // of the next product
+};
+
+// The sum that the product with w_hh belongs to.
+JAXRNN_INLINE Pair* Recurrent(Terms<Pair>& terms) { return kIsGru ? terms.q : terms.z; }
+
+JAXRNN_INLINE void AddSums(Terms<Pair>& to, const Terms<Pair>& terms) {
+#pragma unroll
+  for (int gate = 0; gate < kGates; ++gate) {
+    to.z[gate] = to.z[gate] + terms.z[gate];
+    if (kIsGru) to.q[gate] = to.q[gate] + terms.q[gate];
+  }
+}
+
+JAXRNN_INLINE void ZeroSumsIf(bool zero, Terms<Pair>& terms) {
+#pragma unroll
+  for (int gate = 0; gate < kGates; ++gate) {
+    terms.z[gate] = ZeroIf(zero, terms.z[gate]);
+    terms.q[gate] = ZeroIf(zero, terms.q[gate]);
+  }
+}
+
+// The sums and previous states of a step that runs onward in time.
+JAXRNN_INLINE Terms<Pair> Enter(Terms<Pair> terms, const Pair (&product)[4], State state,
+                                int flags) {
+#pragma unroll
+  for (int gate = 0; gate < kGates; ++gate) {
+    Recurrent(terms)[gate] = Recurrent(terms)[gate] + ZeroIf(flags & kReset, product[gate]);
+  }
+  terms.h = ZeroIf(flags & kReset, state.h);
+  terms.c = ZeroIf(flags & kReset, state.c);
+  return terms;
+}
+
+class ForwardStep {
+ public:
+  JAXRNN_INLINE ForwardStep(const Arguments& a, const Job& job) {
+    if (!job.Has(0)) return;
+#pragma unroll
+    for (int gate = 0; gate < kGates; ++gate) {
+      biases_.z[gate] = LoadFloats(a.in.b_z, job.group(), kGates, gate);
+      if (kIsGru) biases_.q[gate] = LoadFloats(a.in.b_q, job.group(), kGates, gate);
+    }
+  }
+
+  JAXRNN_INLINE Outputs Take(Inputs in, const Pair (&product)[4], State& state) {
+    Outputs out{};
+    AddSums(in.terms, biases_);
+    out.terms = Enter(in.terms, product, state, in.flags);
+    CellAlgebra::Forward(out.terms, out.gates);
+    if (!(in.flags & kSkip)) state = {out.terms.h, out.terms.c};
+    out.terms.h = out.operand[0] = state.h;
+    out.terms.c = state.c;
+    if (kIsGru && sizeof(Types::Gate::Single) == 2) out.gates[3] = WithinF16(out.gates[3]);
+#pragma unroll
+    for (Pair& gate : out.gates) gate = ZeroIf(in.flags & kSkip, gate);
+    return out;
+  }
+
+  JAXRNN_INLINE void Close(const Arguments&, const Job&) const {}
+
+ private:
+  // A GRU's q_n is the one saved value with no bound. Infinity would make its zero slope a NaN.
+  static JAXRNN_INLINE Pair WithinF16(Pair pair) {
+    const auto bounded = [](float x) { return x > 65504 ? 65504 : x < -65504 ? -65504 : x; };
+    return {bounded(pair.low), bounded(pair.high)};
+  }
+
+  Terms<Pair> biases_{};
+};
+
+struct TangentStep {
+  JAXRNN_INLINE TangentStep(const Arguments&, const Job&) {}
+
+  JAXRNN_INLINE Outputs Take(Inputs in, const Pair (&product)[4], State& state) {
+    Outputs out{};
+    in.values.previous_state = ZeroIf(in.flags & kReset, in.values.previous_state);
+    out.terms = Enter(in.terms, product, state, in.flags);
+    CellAlgebra::Tangent(in.values, out.terms);
+    if (!(in.flags & kSkip)) state = {out.terms.h, out.terms.c};
+    out.terms.h = out.operand[0] = state.h = state.h + in.terms.h;
+    out.terms.c = state.c = state.c + in.terms.c;
+    ZeroSumsIf(in.flags & kSkip, out.terms);
+    return out;
+  }
+
+  JAXRNN_INLINE void Close(const Arguments&, const Job&) const {}
+};
+
+class AdjointStep {
+ public:
+  JAXRNN_INLINE AdjointStep(const Arguments&, const Job&) {}
+
+  // `state` lacks the part of dh that comes through the product.
+  JAXRNN_INLINE Outputs Take(Inputs in, const Pair (&product)[4], State& state) {
+    Outputs out{};
+    const State whole = {state.h + in.terms.h + product[0], state.c + in.terms.c};
+    in.values.previous_state = ZeroIf(in.flags & kReset, in.values.previous_state);
+    out.terms.h = whole.h, out.terms.c = whole.c;
+    CellAlgebra::Adjoint(in.values, out.terms);
+    state = {ZeroIf(in.flags & kReset, out.terms.h), ZeroIf(in.flags & kReset, out.terms.c)};
+    if (in.flags & kSkip) state = whole;
+    out.terms.h = whole.h, out.terms.c = whole.c;
+    AddSums(out.terms, in.terms);
+    ZeroSumsIf(in.flags & kSkip, out.terms);
+#pragma unroll
+    for (int gate = 0; gate < kGates; ++gate) {
+      out.operand[gate] = ZeroIf(in.flags & kReset, Recurrent(out.terms)[gate]);
+    }
+    AddSums(biases_, out.terms);
+    return out;
+  }
+
+  // The first tile's rows get the biases' cotangents for all the tiles.
+  JAXRNN_INLINE void Close(const Arguments& a, const Job& job) {
+    for (int tile = 0; tile < a.tiles && job.Has(tile); ++tile) {
+      StoreParts<F32, kGates>(a.out.b_z, job.EdgeRow(tile), biases_.z);
+      if (kIsGru) StoreParts<F32, kGates>(a.out.b_q, job.EdgeRow(tile), biases_.q);
+      ZeroSumsIf(true, biases_);
+    }
+  }
+
+ private:
+  Terms<Pair> biases_{};
+};
+
+using Step = Choose<kKind == Kind::kForward, ForwardStep,
+                    Choose<kKind == Kind::kTangent, TangentStep, AdjointStep>>;
+
+JAXRNN_INLINE void StoreOutputs(const Ports& to, Index row, const Outputs& out) {
+  StoreParts<Types::Port, 1>(to.h, row, &out.terms.h);
+  if (kIsLstm) StoreParts<F32, 1>(to.c, row, &out.terms.c);
+  if (kKind == Kind::kForward) {
+    if (kGates > 1) StoreParts<Types::Gate, 4>(to.gates, row, out.gates);
+  } else {
+    StoreParts<Types::Port, kGates>(to.z, row, out.terms.z);
+    if (kIsGru) StoreParts<Types::Port, kGates>(to.q, row, out.terms.q);
+  }
+}
+
+}  // namespace jaxrnn::cuda

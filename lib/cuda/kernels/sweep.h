@@ -1,0 +1,79 @@
+// The one loop of every sweep and cell: load the weights, then multiply, step and exchange.
+#pragma once
+
+#include "cuda/kernels/product.h"
+#include "cuda/kernels/steps.h"
+
+namespace jaxrnn::cuda {
+
+using TeamProduct = Choose<kOnward, Gather, Scatter>;
+
+JAXRNN_INLINE State& StateOf(int tile) {
+  return reinterpret_cast<State*>(TileMemory(tile))[ThreadIndex()];
+}
+
+// An onward step starts from a product and an adjoint step ends in one. Either way a job sends
+// `steps` messages for each tile, numbered from `first`.
+JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
+                          TeamProduct& product) {
+  Feed feed(a, job);
+  Step step(a, job);
+  product.matrix.LoadGroup(a, job.group());
+
+  for (int tile = 0; tile < a.tiles; ++tile) {
+    State state{};
+    if (job.Has(tile)) {
+      state = {LoadFloats(a.in.h_edge, job.EdgeRow(tile)),
+               LoadFloats(a.in.c_edge, job.EdgeRow(tile))};
+    }
+    if (IsCellThread()) StateOf(tile) = state;
+    if (kOnward) product.Begin({tile, first}, {state.h});
+  }
+
+  for (Turn turn; turn.step < a.steps; turn.Advance(a.tiles)) {
+    const unsigned next = first + static_cast<unsigned>(turn.step) + kOnward;
+    Inputs inputs;
+    State state;
+    if (IsCellThread()) inputs = feed.Read(turn), state = StateOf(turn.tile);
+    Pair sums[4] = {};
+    if (kOnward || turn.step > 0) product.Finish({turn.tile, next - 1}, sums);
+    Outputs outputs;
+    if (IsCellThread()) outputs = step.Take(inputs, sums, state);
+    if (!kOnward || turn.step + 1 < a.steps) product.Begin({turn.tile, next}, outputs.operand);
+    // The traffic to device memory overlaps the exchange.
+    if (!IsCellThread()) continue;
+    StateOf(turn.tile) = state;
+    if (job.Has(turn.tile)) StoreOutputs(a.out, job.SequenceRow(turn.step, turn.tile), outputs);
+    feed.Fetch();
+  }
+
+  for (int tile = 0; tile < a.tiles; ++tile) {
+    Pair sums[4] = {};
+    if (!kOnward) {
+      product.Finish({tile, first + static_cast<unsigned>(a.steps) - 1}, sums);
+      SyncBlock();  // in place of the one in `Begin`
+    }
+    if (!job.Has(tile)) continue;
+    const State state = {StateOf(tile).h + sums[0], StateOf(tile).c};
+    StoreParts<F32, 1>(a.out.h_edge, job.EdgeRow(tile), &state.h);
+    if (kIsLstm) StoreParts<F32, 1>(a.out.c_edge, job.EdgeRow(tile), &state.c);
+  }
+  step.Close(a, job);
+}
+
+JAXRNN_KERNEL(kLayout.threads) jaxrnn_kernel(const Arguments a) {
+  // Padding and absent inputs are read as these zeros.
+  const int end = kLayout.tiles_at + a.tiles * kLayout.per_tile;
+  for (int i = kLayout.handoffs_at + ThreadIndex(); i < end; i += kLayout.threads) {
+    SharedMemory()[i] = {};
+  }
+  TeamProduct product(a);
+  unsigned messages = 0;
+  for (Index job = Team(); job < Job::Count(a); job += TeamCount()) {
+    RunJob(a, Job(a, job), messages, product);
+    messages += static_cast<unsigned>(a.steps);
+  }
+  product.exchange.Close();
+}
+
+}  // namespace jaxrnn::cuda

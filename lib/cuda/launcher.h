@@ -1,0 +1,17 @@
+// Runs a sweep whose buffers have been checked.
+#pragma once
+
+#include <string>
+
+#include "cuda/device.h"
+
+namespace jaxrnn::cuda {
+
+// JAXRNN_CUDA_PLAN, or nothing.
+std::string NamedPlan();
+
+// Fills in `tiles` and `mailboxes`. Never waits for the card.
+ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& scratch, const Variant& variant,
+                       Arguments arguments);
+
+}  // namespace jaxrnn::cuda

@@ -1,0 +1,113 @@
+#include "cuda/planner.h"
+
+#include <algorithm>
+#include <limits>
+#include <optional>
+#include <utility>
+
+namespace jaxrnn::cuda {
+namespace {
+
+constexpr int kOldestArchitecture = 80;
+
+int LargestCluster(const Card& card) {
+  const int major = card.architecture / 10;
+  return major < 9 ? 0 : major <= 10 ? 16 : 8;
+}
+
+// Roughly the cycles that a block's product takes. More splits mean fewer reads of the operand,
+// but more partial sums to hand over.
+int ProductCost(const Plan& plan) {
+  const Layout layout(plan);
+  const int warps = layout.threads / kWarp;
+  const bool sends_sums = plan.variant.kind == Kind::kAdjoint && plan.route != Route::kBlock;
+  const int mma = layout.warp_tiles * layout.warp_chunks * std::max(warps * 4, 32);
+  const int reads = warps * (4 * layout.warp_chunks + 8 * layout.shared_fragments);
+  return mma + reads + plan.splits * layout.outputs * (sends_sums ? 4 : 1) / 2;
+}
+
+std::optional<Plan> Fit(const Variant& variant, Route route, int units, const Card& card) {
+  constexpr int kMaxWarpTiles = 8;  // their sums take registers
+  const int blocks = CeilDiv(variant.hidden, units);
+  const int most_blocks = route == Route::kBlock     ? 1
+                          : route == Route::kCluster ? LargestCluster(card)
+                          : card.cooperative         ? card.multiprocessors
+                                                     : 0;
+  if (blocks > most_blocks || (blocks == 1 && route != Route::kBlock)) return std::nullopt;
+  units = 8 * CeilDiv(variant.hidden, 8 * blocks);  // the same blocks, with the least padding
+  std::optional<Plan> best;
+  for (int ahead : {4, 2}) {
+    for (int splits : {1, 2, 4, 8}) {
+      const Plan plan{variant, route, units, splits, ahead};
+      const Layout layout(plan);
+      if (layout.warp_tiles > kMaxWarpTiles || layout.SharedBytes(1) > card.shared_bytes) continue;
+      if (!best || ProductCost(plan) < ProductCost(*best)) best = plan;
+    }
+    if (best) break;
+  }
+  return best;
+}
+
+// The lower the faster, after the times in docs/cuda.md.
+int Precedence(const Plan& plan) {
+  if (plan.route == Route::kBlock) return plan.units <= 64 ? 0 : 2;
+  if (Layout(plan).shared_fragments == 0) return plan.route == Route::kCluster ? 1 : 3;
+  return plan.route == Route::kCluster ? 4 : 5;
+}
+
+}  // namespace
+
+std::string NameOf(const Plan& plan) {
+  return std::string(kRouteNames[static_cast<int>(plan.route)]) + ":" + std::to_string(plan.units);
+}
+
+std::vector<Plan> Plans(const Variant& variant, const Card& card, std::string_view only) {
+  std::vector<Plan> plans;
+  if (card.architecture < kOldestArchitecture || variant.hidden > kMaxHidden) return plans;
+  const auto consider = [&](Route route, int units) {
+    const std::optional<Plan> plan = Fit(variant, route, units, card);
+    if (!plan) return;
+    const std::string name = NameOf(*plan);
+    if (!only.empty() && only != name && only != kRouteNames[static_cast<int>(route)]) return;
+    const auto same = [&](const Plan& other) { return NameOf(other) == name; };
+    if (std::none_of(plans.begin(), plans.end(), same)) plans.push_back(*plan);
+  };
+  consider(Route::kBlock, 128);
+  // 32 units give each scheduler of a multiprocessor one warp of cell threads.
+  for (int units : {32, 40, 48, 56, 64, 24, 16, 8}) consider(Route::kCluster, units);
+  for (int units : {32, 24, 16, 8, 40, 48, 56, 64}) consider(Route::kMemory, units);
+  const auto order = [](const Plan& plan) {
+    return std::pair(Precedence(plan), Layout(plan).shared_fragments);
+  };
+  std::stable_sort(plans.begin(), plans.end(),
+                   [&](const Plan& a, const Plan& b) { return order(a) < order(b); });
+  return plans;
+}
+
+std::string Misfit(const Variant& variant, const Card& card, std::string_view only) {
+  if (card.architecture < kOldestArchitecture) {
+    return "the kernels need an Ampere card or a newer one, not sm_" +
+           std::to_string(card.architecture);
+  }
+  const std::string sweep = "the " + std::string(kKindNames[static_cast<int>(variant.kind)]) +
+                            " sweep with H=" + std::to_string(variant.hidden);
+  if (!only.empty()) return "JAXRNN_CUDA_PLAN=" + std::string(only) + " is no plan for " + sweep;
+  return "the weights of " + sweep + " do not fit on this card's " +
+         std::to_string(card.multiprocessors) + " multiprocessors";
+}
+
+Schedule Share(const Plan& plan, const Capacity& capacity, Index groups, Index batch) {
+  Schedule best{};
+  Index best_cost = std::numeric_limits<Index>::max();
+  for (int tiles = 1; tiles <= (plan.route == Route::kBlock ? 1 : kMaxTiles); ++tiles) {
+    const Index room = capacity[tiles - 1];
+    if (room == 0) break;
+    const Index jobs = groups * CeilDiv<Index>(batch, tiles * kTileRows);
+    // A step waits about as long for its exchange as it works on one tile.
+    const Index cost = CeilDiv(jobs, room) * (tiles + 1);
+    if (cost < best_cost) best_cost = cost, best = {tiles, static_cast<int>(std::min(jobs, room))};
+  }
+  return best;
+}
+
+}  // namespace jaxrnn::cuda

@@ -1,0 +1,55 @@
+// Which launch serves a sweep on a card. Plain arithmetic, so that it is tested without one.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cuda/kernels/plan.h"
+
+namespace jaxrnn::cuda {
+
+constexpr int kMaxHidden = 1024;
+
+// In the order of the enumerations.
+constexpr std::array<std::string_view, 4> kCellNames = {"lstm", "gru", "tanh", "relu"};
+constexpr std::array<std::string_view, 3> kKindNames = {"forward", "tangent", "adjoint"};
+constexpr std::array<std::string_view, 4> kFormatNames = {"bf16", "f16", "tf32", "f32"};
+constexpr std::array<std::string_view, 3> kRouteNames = {"block", "cluster", "memory"};
+
+template <typename Enum, size_t kCount>
+bool Parse(const std::array<std::string_view, kCount>& names, std::string_view name, Enum& value) {
+  for (size_t i = 0; i < kCount; ++i) {
+    if (names[i] == name) return value = static_cast<Enum>(i), true;
+  }
+  return false;
+}
+
+struct Card {
+  int architecture;  // 90 for compute capability 9.0
+  int multiprocessors;
+  int shared_bytes;  // the most that one block can have
+  bool cooperative;  // whether it can launch blocks that are sure to run together
+};
+
+// Such as "cluster:32", with the units of a block.
+std::string NameOf(const Plan& plan);
+
+// Every plan that fits, the fastest first. A non-empty `only` is a plan's name, or a route's.
+std::vector<Plan> Plans(const Variant& variant, const Card& card, std::string_view only);
+
+// Why there is no such plan.
+std::string Misfit(const Variant& variant, const Card& card, std::string_view only);
+
+// How many teams the card runs at once if each takes 1, 2, ... tiles; 0 if it cannot.
+using Capacity = std::array<int, kMaxTiles>;
+
+struct Schedule {
+  int tiles, teams;
+};
+
+// Needs room for teams of one tile, and at least one group and row.
+Schedule Share(const Plan& plan, const Capacity& capacity, Index groups, Index batch);
+
+}  // namespace jaxrnn::cuda

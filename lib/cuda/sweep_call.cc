@@ -1,0 +1,146 @@
+#include "cuda/sweep_call.h"
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "buffers.h"
+#include "cuda/planner.h"
+
+namespace jaxrnn::cuda {
+namespace {
+
+using buffers::Shape;
+
+// With `*G` the group axes and `*B` the batch axes. All but the flags end in [parts * H].
+enum Axes {
+  kMatrix,    // *G, H
+  kBias,      // *G
+  kSequence,  // *G, T, *B
+  kEdge,      // *G, *B
+};
+
+enum Use { kRequired, kOptional, kResult };
+
+struct Field {
+  std::string name;
+  Use use;
+  void** pointer;
+  ffi::DataType type;
+  Axes axes;
+  int parts;
+  buffers::Slot slot = {};
+};
+
+// As `TypesOf` in kernels/numbers.h.
+ffi::DataType ValueType(Format format) {
+  return format == Format::kBf16 ? ffi::BF16 : format == Format::kF16 ? ffi::F16 : ffi::F32;
+}
+
+// w_hh comes first, and then a sequence that is always there.
+std::vector<Field> FieldsOf(const Variant& v, Arguments& a) {
+  const bool is_lstm = v.cell == Cell::kLstm, is_gru = v.cell == Cell::kGru;
+  const bool is_forward = v.kind == Kind::kForward, is_adjoint = v.kind == Kind::kAdjoint;
+  const int gates = GateCount(v.cell);
+  const ffi::DataType value = ValueType(v.format), gate = value == ffi::F32 ? ffi::F32 : ffi::F16;
+  const ffi::DataType port = value == ffi::F16 && !is_forward ? ffi::F32 : value;
+  const std::string d = is_forward ? "" : "d", state = is_lstm ? "c" : "h";
+
+  std::vector<Field> fields = {{"w_hh", kRequired, &a.w_hh, value, kMatrix, gates}};
+  const auto add_if = [&](bool has, Field field) {
+    if (has) fields.push_back(std::move(field));
+  };
+  add_if(is_forward, {"z", kRequired, &a.in.z, port, kSequence, gates});
+  add_if(!is_forward, {state, kRequired, &a.states, is_lstm ? ffi::F32 : value, kSequence, 1});
+  add_if(!is_forward && gates > 1, {state + "0", kRequired, &a.first_state, ffi::F32, kEdge, 1});
+  add_if(!is_forward && gates > 1, {"gates", kRequired, &a.gates, gate, kSequence, 4});
+  add_if(is_forward && gates > 1, {"gates", kResult, &a.out.gates, gate, kSequence, 4});
+  add_if(true, {"flags", kOptional, &a.flags, ffi::S32, kSequence, 0});
+  for (Use use : {kOptional, kResult}) {
+    Ports& ports = use == kResult ? a.out : a.in;
+    const bool has_states = !is_forward || use == kResult;
+    const bool has_biases = use == kResult ? is_adjoint : is_forward;
+    const Axes bias = use == kResult ? kEdge : kBias;
+    const std::string edge = (use == kResult) == is_adjoint ? "0" : "_last";
+    add_if(!is_forward, {"dz", use, &ports.z, port, kSequence, gates});
+    add_if(!is_forward && is_gru, {"dq", use, &ports.q, port, kSequence, gates});
+    add_if(has_states, {d + "h", use, &ports.h, port, kSequence, 1});
+    add_if(has_states && is_lstm, {d + "c", use, &ports.c, ffi::F32, kSequence, 1});
+    add_if(true, {d + "h" + edge, use, &ports.h_edge, ffi::F32, kEdge, 1});
+    add_if(is_lstm, {d + "c" + edge, use, &ports.c_edge, ffi::F32, kEdge, 1});
+    add_if(has_biases, {d + "b_z", use, &ports.b_z, ffi::F32, bias, gates});
+    add_if(has_biases && is_gru, {d + "b_q", use, &ports.b_q, ffi::F32, bias, gates});
+  }
+  return fields;
+}
+
+std::string_view TypeRule(ffi::DataType type) {
+  if (type == ffi::S32) return "be int32";
+  return type == ffi::F32 ? "be float32" : type == ffi::F16 ? "be float16" : "be bfloat16";
+}
+
+Index Product(const Shape& shape) {
+  Index product = 1;
+  for (int64_t size : shape) product *= size;
+  return product;
+}
+
+}  // namespace
+
+ffi::Error ParseVariant(std::string_view cell, std::string_view format, Variant& variant) {
+  if (!Parse(kCellNames, cell, variant.cell)) return vendor::Invalid("cell ", cell, " is unknown");
+  if (Parse(kFormatNames, format, variant.format)) return ffi::Error::Success();
+  return vendor::Invalid("format ", format, " is unknown");
+}
+
+ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
+                         std::string_view operands, std::string_view results, Variant& variant,
+                         Arguments& arguments) {
+  std::vector<Field> fields = FieldsOf(variant, arguments);
+  const auto find = [&](bool is_result, std::string_view name) -> buffers::Slot* {
+    for (Field& field : fields) {
+      if ((field.use == kResult) == is_result && field.name == name) return &field.slot;
+    }
+    return nullptr;
+  };
+  JAXRNN_TRY(buffers::FillSlots(args, rets, operands, results, find));
+  for (const Field& field : fields) {
+    if (field.use == kRequired && !field.slot) return vendor::Invalid(field.name, " is missing");
+  }
+
+  const Shape w_hh = buffers::ShapeOf(*fields[0].slot), sequence = buffers::ShapeOf(*fields[1].slot);
+  if (w_hh.size() < 2) return vendor::Invalid("w_hh must have at least two axes");
+  if (sequence.size() < w_hh.size()) {
+    return vendor::Invalid(fields[1].name, " must have at least as many axes as w_hh");
+  }
+  const Shape groups(w_hh.begin(), w_hh.end() - 2);
+  const Shape batch(sequence.begin() + groups.size() + 1, sequence.end() - 1);
+  const int64_t hidden = w_hh[groups.size()], steps = sequence[groups.size()];
+  if (hidden < 1 || hidden > kMaxHidden) {
+    return vendor::Invalid("w_hh must have 1 to ", kMaxHidden, " rows, got ", hidden);
+  }
+  if (hidden % 2 == 1 && ValueType(variant.format) != ffi::F32) {
+    return vendor::Invalid("w_hh must have an even number of rows in a 16-bit format");
+  }
+  if (steps == 0) return vendor::Invalid(fields[1].name, " must have a step");
+  variant.hidden = static_cast<int>(hidden);
+  arguments.groups = Product(groups), arguments.steps = steps, arguments.batch = Product(batch);
+
+  for (const Field& field : fields) {
+    if (!field.slot) continue;
+    Shape shape = groups;
+    if (field.axes == kMatrix) shape.push_back(hidden);
+    if (field.axes == kSequence) shape.push_back(steps);
+    if (field.axes >= kSequence) shape.insert(shape.end(), batch.begin(), batch.end());
+    if (field.parts > 0) shape.push_back(field.parts * hidden);
+    JAXRNN_TRY(buffers::Check(field.name, *field.slot, field.type, TypeRule(field.type), shape));
+    *field.pointer = field.slot->untyped_data();
+    const size_t access = ffi::ByteWidth(field.type) * (field.parts > 0 && hidden % 2 == 0 ? 2 : 1);
+    if (reinterpret_cast<uintptr_t>(*field.pointer) % access != 0) {
+      return vendor::Invalid(field.name, " must be aligned to ", access, " bytes");
+    }
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace jaxrnn::cuda

@@ -1,0 +1,23 @@
+// The signature of a sweep's custom call, and the check of every buffer.
+//
+// The attributes are `cell`, `format`, `reverse`, and the buffers' names in `operands` and
+// `results`. The names are those of jaxrnn/_sweeps/ports.py, with a "d" before a tangent or a
+// cotangent. The products with x and w_ih are left to XLA, so the forward sweep takes z.
+#pragma once
+
+#include <string_view>
+
+#include "cuda/api.h"
+#include "cuda/kernels/plan.h"
+
+namespace jaxrnn::cuda {
+
+// Sets the cell and the format.
+ffi::Error ParseVariant(std::string_view cell, std::string_view format, Variant& variant);
+
+// Sets the width, the sizes and the buffers.
+ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
+                         std::string_view operands, std::string_view results, Variant& variant,
+                         Arguments& arguments);
+
+}  // namespace jaxrnn::cuda
