@@ -1,16 +1,18 @@
 """The implementations, and the choice among them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 
-from jaxrnn import _cudnn, _miopen, _native, _stack
+from jaxrnn import _cuda, _cudnn, _miopen, _native, _stack
 from jaxrnn._arguments import Call
+from jaxrnn._arrays import widened_type
 from jaxrnn._errors import UnsupportedError
 from jaxrnn._execute import Solver
+from jaxrnn._problem import Problem, State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,32 +27,24 @@ class Implementation:
 
 
 def _cpu_declines(call: Call) -> str | None:
-    departures = call.formula.departures(call.layers)
-    return f"the kernels do not have this network's {', '.join(departures)}" if departures else None
-
-
-def _on_sweeps(name: str | None) -> Callable[[Call], Solver]:
-    solve = functools.partial(_stack.solve, implementation=name)
-    return lambda _: solve
-
-
-def _absent(platform: str) -> Implementation:
-    return Implementation(
-        _on_sweeps(None), platform, lambda: "this version does not include it", lambda _: None
-    )
+    return _stack.lacks_kernels(call.formula, call.layers)
 
 
 # Fastest first.
 IMPLEMENTATIONS = {
-    "cuda": _absent("cuda"),
+    "cuda": Implementation(
+        _cuda.solver, "cuda", _native.cuda_fault, _cuda.declines, only_when_named=True
+    ),
     "cudnn": Implementation(
         _cudnn.solver, "cuda", _cudnn.fault, _cudnn.declines, only_when_named=True
     ),
     "miopen": Implementation(
         _miopen.solver, "rocm", _miopen.fault, _miopen.declines, only_when_named=True
     ),
-    "cpu": Implementation(_on_sweeps("cpu"), "cpu", _native.cpu_fault, _cpu_declines),
-    "reference": Implementation(_on_sweeps("reference"), None, lambda: None, lambda _: None),
+    "cpu": Implementation(lambda _: _stack.Solver("cpu"), "cpu", _native.cpu_fault, _cpu_declines),
+    "reference": Implementation(
+        lambda _: _stack.Solver("reference"), None, lambda: None, lambda _: None
+    ),
 }
 
 
@@ -70,11 +64,33 @@ class Explanation:
 def solver(call: Call, name: Any) -> Solver:
     """The platform is unknown while tracing, so the lowerings decide what depends on it."""
     if name is None:
-        return _stack.solve
+        return _fastest(call)
     implementation = _look_up(name)
     if reason := implementation.declines(call) or implementation.fault():
         raise UnsupportedError.naming(name, reason)
     return implementation.solver(call)
+
+
+def _fastest(call: Call) -> Solver:
+    """The sweeps' own lowerings choose on a CPU. A card gets a branch, if this machine has one."""
+    for implementation in IMPLEMENTATIONS.values():
+        if implementation.platform != "cuda" or implementation.only_when_named:
+            continue
+        if _native.cards() and not (implementation.declines(call) or implementation.fault()):
+            return _OnCards(implementation.solver(call))
+    return _stack.solve
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnCards:
+    solve: Solver
+
+    def __call__(self, problem: Problem) -> tuple[jax.Array, State]:
+        def widened(solve: Solver) -> Callable[[], Any]:
+            dtype = widened_type(problem.dtype)
+            return lambda: jax.tree.map(lambda array: array.astype(dtype), solve(problem))
+
+        return lax.platform_dependent(cuda=widened(self.solve), default=widened(_stack.solve))
 
 
 def explain(call: Call, name: Any) -> Explanation:

@@ -18,8 +18,8 @@ else:
         for _name, _handler in _targets.items():
             jax.ffi.register_ffi_target(_name, _handler, platform=_platform)
             TARGETS.append(_name)
-    for _name in module.registrations()["cpu"]:
-        jax.ffi.register_ffi_target_as_batch_partitionable(_name)
+            if _platform == "cpu" or _name.startswith("jaxrnn_cuda_"):
+                jax.ffi.register_ffi_target_as_batch_partitionable(_name)
 
 
 def fault() -> str | None:
@@ -32,6 +32,25 @@ def fault() -> str | None:
 def cpu_fault() -> str | None:
     """Why the CPU kernels cannot run, if so."""
     return fault() or module.cpu_fault() or None
+
+
+def cards() -> list[Any]:
+    """NVIDIA's. Asking also makes JAX load its own copy of NVRTC."""
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+
+
+def cuda_fault() -> str | None:
+    """Why the CUDA kernels cannot run, if so. With no card, nothing stops lowering for one."""
+    return (fault() or module.cuda_fault() or None) if cards() else None
+
+
+def cuda_obstacle(cell: str, format: str, hidden: int) -> str | None:
+    """Why some card cannot hold a cell's sweeps, if so. Needs there to be no `cuda_fault`."""
+    reasons = (module.cuda_obstacle(c.local_hardware_id, cell, format, hidden) for c in cards())
+    return next(filter(None, reasons), None)
 
 
 def cudnn_fault() -> str | None:

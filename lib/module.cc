@@ -5,6 +5,7 @@
 #include "cpu/handlers.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/scratch.h"
+#include "cuda/handlers.h"
 #include "cudnn/handlers.h"
 #include "miopen/handlers.h"
 #include "registration.h"
@@ -26,7 +27,7 @@ py::dict AsCapsules(const Registrations& registrations) {
 py::dict AllRegistrations() {
   py::dict platforms;
   platforms["cpu"] = AsCapsules(cpu::Handlers());
-  platforms["CUDA"] = AsCapsules(cudnn::Handlers());
+  platforms["CUDA"] = AsCapsules(cuda::Handlers()) | AsCapsules(cudnn::Handlers());
   platforms["ROCM"] = AsCapsules(miopen::Handlers());
   return platforms;
 }
@@ -39,6 +40,8 @@ PYBIND11_MODULE(_jaxrnn, m) {
   m.def("cpu_instruction_set", [] { return cpu::ChosenInstructionSet().name; });
   m.def("cpu_instruction_sets", &cpu::AvailableInstructionSets);
   m.def("take_peak_scratch_bytes", &cpu::TakePeakScratchBytes);
+  m.def("cuda_fault", &cuda::Fault);
+  m.def("cuda_obstacle", &cuda::Obstacle);
   m.def("cudnn_fault", &cudnn::Fault);
   m.def("miopen_fault", &miopen::Fault);
 }

@@ -30,5 +30,7 @@ def run(cell: str, inputs: Arrays, implementation: str | None) -> Arrays:
     if implementation == "reference":
         placed = dict(zip(inputs, placed_alike(list(inputs.values())), strict=True))
         return reference.cell_with_custom_vjp(cell, placed)
+    if implementation == "cuda" and inputs["z"].dtype == "float64":
+        raise UnsupportedError.naming(implementation, "the kernels do not have float64")
     step = Step("forward", cell, implementation)
     return bind(step, inputs, {}, step.outputs)

@@ -19,7 +19,10 @@ from jaxrnn._sweeps.partitioning import device_count
 
 # The platforms that have the custom calls, each with why they cannot run, if so. The kernels'
 # name as an implementation is their platform's.
-KERNELS: dict[str, Callable[[], str | None]] = {"cpu": _native.cpu_fault}
+KERNELS: dict[str, Callable[[], str | None]] = {
+    "cpu": _native.cpu_fault,
+    "cuda": _native.cuda_fault,
+}
 
 # Either primitive once its aliases are chosen. Only an uncached rule sees where operands come from,
 # and JAX cannot lower uncached rules for several platforms at once, so that is a stage of its own.
@@ -41,7 +44,8 @@ def _choose_aliases(context: Any, *operands: Any, step: Step) -> Any:
 def _lower(platform: str | None, context: Any, *operands: Any, step: Step, aliases: Aliases) -> Any:
     if (name := step.implementation) and name != platform:
         raise UnsupportedError.naming(name, "the program is being compiled for another platform")
-    if platform and KERNELS[platform]() is None:
+    # No card has run the CUDA kernels, so they serve only when named.
+    if name or (platform == "cpu" and _native.cpu_fault() is None):
         return _custom_call(context, *operands, step=step, aliases=aliases)
 
     def body(*operands: jax.Array) -> list[jax.Array]:
@@ -54,10 +58,11 @@ def _lower(platform: str | None, context: Any, *operands: Any, step: Step, alias
 def _custom_call(context: Any, *operands: Any, step: Step, aliases: Aliases) -> Any:
     """Alike on every platform. `lib/cpu/step_buffers.h` gives the signatures."""
     prefix = "d" if step.kind == "linear" else ""
+    family = "jaxrnn_cuda" if step.implementation == "cuda" else "jaxrnn"
     rank = context.avals_in[0].ndim - 1
     may_be_sharded = rank and device_count(context) > 1
     return jax.ffi.ffi_lowering(
-        f"jaxrnn_{step.cell}_step_{step.kind}_v1",
+        f"{family}_{step.cell}_step_{step.kind}_v1",
         operand_output_aliases=dict(aliases),
         extra_attributes=sharding_attributes(context, rank) if may_be_sharded else None,
     )(

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
+from jaxrnn._batch_axes import sharding_attributes
 from jaxrnn._sweeps import partitioning, second_order, stages
-from jaxrnn._sweeps.ports import MOVED, PARAMETERS, Sweep, SweepFunction
+from jaxrnn._sweeps.ports import MOVED, PARAMETERS, Sweep, SweepFunction, group_rank
 from jaxrnn._sweeps.primitives import bind
 
 
@@ -23,9 +24,7 @@ def simplification(context: Any, sweep: Sweep) -> SweepFunction | None:
     if moves_weights:
         run = functools.partial(bind, sweep)
         return functools.partial(stages.project_outside, sweep, PARAMETERS, run)
-    if not sweep.partitioned and (devices := partitioning.device_count(context)) > 1:
-        return functools.partial(partitioning.batch_as_groups, sweep, devices)
-    return None
+    return partitioning.simplification(context, sweep)
 
 
 def lower(context: Any, *operands: Any, sweep: Sweep) -> Any:
@@ -33,7 +32,8 @@ def lower(context: Any, *operands: Any, sweep: Sweep) -> Any:
         return name if sweep.kind == "forward" or name.startswith(MOVED) else f"d{name}"
 
     target = f"jaxrnn_{sweep.config.cell}_{sweep.kind}_v1"
-    attributes = partitioning.attributes(context, sweep) if sweep.partitioned else None
+    rank = group_rank(sweep.named(context.avals_in)[0])
+    attributes = sharding_attributes(context, rank) if sweep.partitioned else None
     return jax.ffi.ffi_lowering(target, extra_attributes=attributes)(
         context,
         *operands,

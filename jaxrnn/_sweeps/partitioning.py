@@ -6,16 +6,15 @@ its own view of the weights, which costs nothing if the batch is sharded that wa
 """
 
 import dataclasses
+import functools
 import math
-import string
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import mlir
 
 from jaxrnn._algebra import Arrays
-from jaxrnn._sweeps.ports import PARAMETERS, SEQUENCES, Sweep, group_rank, stem
+from jaxrnn._sweeps.ports import PARAMETERS, SEQUENCES, Sweep, SweepFunction, group_rank, stem
 from jaxrnn._sweeps.primitives import bind
 
 
@@ -29,7 +28,14 @@ def device_count(context: Any) -> int:
     return getattr(context.module_context.axis_context, "num_devices", 1)
 
 
-def batch_as_groups(sweep: Sweep, devices: int, values: Arrays, ports: Arrays) -> Arrays:
+def simplification(context: Any, sweep: Sweep) -> SweepFunction | None:
+    """The sweep in terms of one whose batch is in groups, unless it needs no such thing."""
+    if sweep.partitioned or (devices := device_count(context)) == 1:
+        return None
+    return functools.partial(_batch_as_groups, sweep, devices)
+
+
+def _batch_as_groups(sweep: Sweep, devices: int, values: Arrays, ports: Arrays) -> Arrays:
     """Runs the sweep on `[*G, *K, T, *(B/K), ...]` in place of `[*G, T, *B, ...]`."""
     rank = group_rank(values)
     batch = values["h0"].shape[rank:-1]
@@ -60,27 +66,3 @@ def batch_as_groups(sweep: Sweep, devices: int, values: Arrays, ports: Arrays) -
     values, ports = ({k: split(k, v) for k, v in arrays.items()} for arrays in (values, ports))
     results = bind(dataclasses.replace(sweep, partitioned=True), values, ports, sweep.results)
     return {name: join(name, array) for name, array in results.items()}
-
-
-def attributes(context: Any, sweep: Sweep) -> dict[str, Any]:
-    """Tells XLA that the group axes may be sharded alike in all buffers, and no other axis."""
-    rank = group_rank(sweep.named(context.avals_in)[0])
-    letters = string.ascii_lowercase[8:]  # Shardy's factors are i to z, then z_1 and so on
-    sizes = list(context.avals_in[0].shape[:rank])
-
-    def factor(n: int) -> str:
-        return letters[n] if n < len(letters) else f"z_{n - len(letters) + 1}"
-
-    def mapping(aval: Any) -> str:
-        own = range(len(sizes), len(sizes) + aval.ndim - rank)
-        sizes.extend(aval.shape[rank:])
-        return f"[{', '.join(map(factor, [*range(rank), *own]))}]"
-
-    operands, results = (", ".join(map(mapping, a)) for a in (context.avals_in, context.avals_out))
-    all_sizes = ", ".join(f"{factor(n)}={size}" for n, size in enumerate(sizes))
-    whole = ", ".join(map(factor, range(rank, len(sizes))))
-    rule = f"({operands})->({results}) {{{all_sizes}}} need_replication={{{whole}}}, custom"
-    return {
-        "sdy.sharding_rule": mlir.ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}>"),
-        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(rank)}),
-    }

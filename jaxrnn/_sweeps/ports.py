@@ -42,6 +42,7 @@ class Config:
     reverse: bool
     precision: Any
     implementation: str | None
+    format: str | None = None  # the CUDA kernels' types: a key of `cuda.FORMATS`
 
     @property
     def algebra(self) -> Cell:

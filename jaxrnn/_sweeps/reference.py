@@ -10,21 +10,33 @@ from jax import lax
 from jaxrnn._algebra import Arrays
 from jaxrnn._flags import RESET, SKIP, where_flagged
 from jaxrnn._sweeps import stages
-from jaxrnn._sweeps.ports import PARAMETERS, SEQUENCES, Config, Sweep, per_group
+from jaxrnn._sweeps.ports import PARAMETERS, SEQUENCES, Config, Sweep, group_rank, per_group
 from jaxrnn._sweeps.stages import add, pick
 
+# `lax.scan`, with its options fixed.
+Scan = Callable[..., tuple[Arrays, Arrays]]
 
-def run(sweep: Sweep, values: Arrays, ports: Arrays) -> Arrays:
+
+def run(sweep: Sweep, unroll: int, values: Arrays, ports: Arrays) -> Arrays:
+    steps = values["x"].shape[group_rank(values)]
+    loop = functools.partial(
+        lax.scan,
+        reverse=sweep.config.reverse != (sweep.kind == "adjoint"),
+        unroll=1 if jax.export.is_symbolic_dim(steps) else unroll,
+    )
+
     def scan(values: Arrays, ports: Arrays, results: tuple[str, ...]) -> Arrays:
         one_group = {"forward": _forward, "tangent": _tangent, "adjoint": _adjoint}[sweep.kind]
-        return per_group(functools.partial(one_group, sweep.config, results))(values, ports)
+        return per_group(functools.partial(one_group, sweep.config, loop, results))(values, ports)
 
     if sweep.kind == "forward":
         return scan(values, ports, sweep.results)
     return stages.project_outside(sweep, PARAMETERS | {"x"}, scan, values, ports)
 
 
-def _forward(config: Config, results: tuple[str, ...], values: Arrays, _: Arrays) -> Arrays:
+def _forward(
+    config: Config, loop: Scan, results: tuple[str, ...], values: Arrays, _: Arrays
+) -> Arrays:
     cell = config.algebra
     # The sums are affine in x, so the map that projects tangents projects the values too.
     sums = stages.projections(config, values, pick(values, ("x", "b_z")))
@@ -39,10 +51,12 @@ def _forward(config: Config, results: tuple[str, ...], values: Arrays, _: Arrays
         return {name: where_flagged(flags, SKIP, state.get(name, 0), new[name]) for name in new}
 
     first = {s: values[f"{s}0"] for s in cell.states}
-    return _scan_onward(config, results, step, first, sums | pick(values, ("flags",)))
+    return _scan_onward(loop, results, step, first, sums | pick(values, ("flags",)))
 
 
-def _tangent(config: Config, results: tuple[str, ...], values: Arrays, ports: Arrays) -> Arrays:
+def _tangent(
+    config: Config, loop: Scan, results: tuple[str, ...], values: Arrays, ports: Arrays
+) -> Arrays:
     cell = config.algebra
 
     def step(state: Arrays, now: tuple[Arrays, Arrays]) -> Arrays:
@@ -60,10 +74,12 @@ def _tangent(config: Config, results: tuple[str, ...], values: Arrays, ports: Ar
         return sums | add(new, pick(injected, cell.states))
 
     first = {s: ports.get(f"{s}0", jnp.zeros_like(values["h0"])) for s in cell.states}
-    return _scan_onward(config, results, step, first, _per_step(config, values, ports))
+    return _scan_onward(loop, results, step, first, _per_step(config, values, ports))
 
 
-def _adjoint(config: Config, results: tuple[str, ...], values: Arrays, ports: Arrays) -> Arrays:
+def _adjoint(
+    config: Config, loop: Scan, results: tuple[str, ...], values: Arrays, ports: Arrays
+) -> Arrays:
     cell = config.algebra
 
     def step(later: Arrays, now: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
@@ -81,7 +97,7 @@ def _adjoint(config: Config, results: tuple[str, ...], values: Arrays, ports: Ar
 
     last = {s: ports.get(f"{s}_last", jnp.zeros_like(values["h0"])) for s in cell.states}
     steps = _per_step(config, values, ports)
-    first, sequences = lax.scan(step, last, steps, reverse=not config.reverse)
+    first, sequences = loop(step, last, steps)
     return pick(sequences | {f"{s}0": first[s] for s in cell.states}, results)
 
 
@@ -96,7 +112,7 @@ def _per_step(config: Config, values: Arrays, ports: Arrays) -> tuple[Arrays, Ar
 
 
 def _scan_onward(
-    config: Config,
+    loop: Scan,
     results: tuple[str, ...],
     step: Callable[..., Arrays],
     first: Arrays,
@@ -106,5 +122,5 @@ def _scan_onward(
         new = step(state, now)
         return pick(new, state), pick(new, results)
 
-    last, sequences = lax.scan(body, first, steps, reverse=config.reverse)
+    last, sequences = loop(body, first, steps)
     return pick(sequences | {f"{s}_last": part for s, part in last.items()}, results)

@@ -28,15 +28,27 @@ ffi::Error NearestArchitecture(const Nvrtc& nvrtc, int architecture, int& neares
   return nearest ? ffi::Error::Success() : vendor::Failure("NVRTC lacks sm_", architecture);
 }
 
+std::string ProgramOf(const char* header, const std::string& constants) {
+  return vendor::Concat("#include \"cuda/kernels/plan.h\"\nnamespace jaxrnn::cuda { ", constants,
+                        " }\n#include \"cuda/kernels/", header, "\"\n");
+}
+
 }  // namespace
 
 std::string SweepProgram(const Plan& plan) {
   const Variant& v = plan.variant;
-  return vendor::Concat(
-      "#include \"cuda/kernels/plan.h\"\nnamespace jaxrnn::cuda { constexpr Plan kPlan{{Cell(",
-      int(v.cell), "), Kind(", int(v.kind), "), Format(", int(v.format), "), ", v.hidden,
-      "}, Route(", int(plan.route), "), ", plan.units, ", ", plan.splits, ", ", plan.ahead,
-      "}; }\n#include \"cuda/kernels/sweep.h\"\n");
+  return ProgramOf(
+      "sweep.h", vendor::Concat("constexpr Plan kPlan{{Cell(", int(v.cell), "), Kind(", int(v.kind),
+                                "), Format(", int(v.format), "), ", v.hidden, ", ", v.absent,
+                                "}, Route(", int(plan.route), "), ", plan.units, ", ", plan.splits,
+                                ", ", plan.ahead, "};"));
+}
+
+std::string StepProgram(Cell cell, bool linear, Format format) {
+  return ProgramOf(
+      "single_step.h",
+      vendor::Concat("constexpr Cell kCell{", int(cell), "}; constexpr bool kLinear = ", linear,
+                     "; constexpr Format kFormat{", int(format), "};"));
 }
 
 ffi::Error Compile(const Nvrtc& nvrtc, const std::string& program, int architecture,

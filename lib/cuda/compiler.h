@@ -12,6 +12,7 @@ namespace jaxrnn::cuda {
 constexpr char kKernelName[] = "jaxrnn_kernel";
 
 std::string SweepProgram(const Plan& plan);
+std::string StepProgram(Cell cell, bool linear, Format format);
 
 struct Compiled {
   std::string image;

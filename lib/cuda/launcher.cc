@@ -1,5 +1,6 @@
 #include "cuda/launcher.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <optional>
 #include <tuple>
@@ -80,12 +81,13 @@ std::string NamedPlan() {
 
 ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& scratch, const Variant& variant,
                        Arguments arguments) {
-  using Key = std::tuple<Context, Cell, Kind, Format, int, std::string>;
+  using Key = std::tuple<Context, Cell, Kind, Format, int, unsigned, std::string>;
   static auto& kernels = *new Once<Key, Kernel>;
   const std::string only = NamedPlan();
   const Kernel* kernel = nullptr;
   JAXRNN_TRY(kernels.Get(
-      {device.context(), variant.cell, variant.kind, variant.format, variant.hidden, only},
+      {device.context(), variant.cell, variant.kind, variant.format, variant.hidden, variant.absent,
+       only},
       [&](Kernel& found) { return FindKernel(device, variant, only, found); }, kernel));
 
   const Schedule schedule =
@@ -107,6 +109,19 @@ ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& scratch, con
   const LaunchConfig config = Configure(kernel->plan, schedule, device.stream(), attribute);
   void* parameters[] = {&arguments};
   JAXRNN_CALL(device.driver(), cuLaunchKernelEx, &config, kernel->function, parameters, nullptr);
+  return ffi::Error::Success();
+}
+
+ffi::Error LaunchStep(const Device& device, Cell cell, bool linear, Format format,
+                      StepArguments arguments) {
+  constexpr Index kMaxBlocks = 1 << 20;  // beyond which each thread takes several units
+  Function function = nullptr;
+  JAXRNN_TRY(device.Load(StepProgram(cell, linear, format), function));
+  const unsigned blocks =
+      std::min(kMaxBlocks, CeilDiv<Index>(arguments.rows * arguments.hidden, kStepThreads));
+  const LaunchConfig config{{blocks, 1, 1}, {kStepThreads, 1, 1}, 0, device.stream(), nullptr, 0};
+  void* parameters[] = {&arguments};
+  JAXRNN_CALL(device.driver(), cuLaunchKernelEx, &config, function, parameters, nullptr);
   return ffi::Error::Success();
 }
 

@@ -1,4 +1,4 @@
-// Runs a sweep whose buffers have been checked.
+// Runs kernels whose buffers have been checked.
 #pragma once
 
 #include <string>
@@ -13,5 +13,8 @@ std::string NamedPlan();
 // Fills in `tiles` and `mailboxes`. Never waits for the card.
 ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& scratch, const Variant& variant,
                        Arguments arguments);
+
+ffi::Error LaunchStep(const Device& device, Cell cell, bool linear, Format format,
+                      StepArguments arguments);
 
 }  // namespace jaxrnn::cuda

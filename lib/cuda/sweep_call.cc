@@ -12,6 +12,9 @@ namespace {
 
 using buffers::Shape;
 
+// Leaves room to count a few steps ahead in 32 bits. Offsets have 64.
+constexpr int64_t kMaxSteps = (int64_t{1} << 31) - 16;
+
 // With `*G` the group axes and `*B` the batch axes. All but the flags end in [parts * H].
 enum Axes {
   kMatrix,    // *G, H
@@ -108,7 +111,8 @@ ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
     if (field.use == kRequired && !field.slot) return vendor::Invalid(field.name, " is missing");
   }
 
-  const Shape w_hh = buffers::ShapeOf(*fields[0].slot), sequence = buffers::ShapeOf(*fields[1].slot);
+  const Shape w_hh = buffers::ShapeOf(*fields[0].slot),
+              sequence = buffers::ShapeOf(*fields[1].slot);
   if (w_hh.size() < 2) return vendor::Invalid("w_hh must have at least two axes");
   if (sequence.size() < w_hh.size()) {
     return vendor::Invalid(fields[1].name, " must have at least as many axes as w_hh");
@@ -122,9 +126,12 @@ ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
   if (hidden % 2 == 1 && ValueType(variant.format) != ffi::F32) {
     return vendor::Invalid("w_hh must have an even number of rows in a 16-bit format");
   }
-  if (steps == 0) return vendor::Invalid(fields[1].name, " must have a step");
+  if (steps < 1 || steps > kMaxSteps) {
+    return vendor::Invalid(fields[1].name, " must have 1 to ", kMaxSteps, " steps, got ", steps);
+  }
   variant.hidden = static_cast<int>(hidden);
-  arguments.groups = Product(groups), arguments.steps = steps, arguments.batch = Product(batch);
+  arguments.steps = static_cast<int>(steps);
+  arguments.groups = Product(groups), arguments.batch = Product(batch);
 
   for (const Field& field : fields) {
     if (!field.slot) continue;
@@ -140,6 +147,7 @@ ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
       return vendor::Invalid(field.name, " must be aligned to ", access, " bytes");
     }
   }
+  ForEachOptional(arguments, [&](int bit, void* buffer) { variant.absent |= !buffer << bit; });
   return ffi::Error::Success();
 }
 

@@ -15,7 +15,7 @@ namespace jaxrnn::cuda {
 // Sets the cell and the format.
 ffi::Error ParseVariant(std::string_view cell, std::string_view format, Variant& variant);
 
-// Sets the width, the sizes and the buffers.
+// Sets the rest of the variant, the sizes and the buffers.
 ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
                          std::string_view operands, std::string_view results, Variant& variant,
                          Arguments& arguments);

@@ -42,6 +42,12 @@ JAXRNN_INLINE void StoreParts(void* buffer, Index row, const Pair* pairs) {
   }
 }
 
+// One step of one tile. The steps count in the sweep's own order.
+struct Turn {
+  int step, tile;
+  Index row;  // this thread's, in a sequence
+};
+
 // The rows that a team carries through all steps: some tiles of one group.
 class Job {
  public:
@@ -50,53 +56,57 @@ class Job {
   JAXRNN_INLINE Job(const Arguments& a, Index number)
       : a_(a),
         group_(number / PerGroup(a)),
-        first_row_(number % PerGroup(a) * a.tiles * kTileRows + RowInTile()),
-        direction_((a.reverse != 0) == kOnward ? -1 : 1),
-        first_step_((group_ * a.steps + (direction_ < 0 ? a.steps - 1 : 0)) * a.batch) {}
+        first_row_(number % PerGroup(a) * TileCount(a) * kTileRows + RowInTile()) {
+    const bool has_unit = IsCellThread() && (kHidden % kUnits == 0 || Unit() < kHidden);
+    const Index tiles = CeilDiv<Index>(a.batch - first_row_, kTileRows);
+    tiles_with_row_ = !has_unit ? 0 : tiles < kMaxTiles ? tiles : kMaxTiles;
+  }
 
   JAXRNN_INLINE Index group() const { return group_; }
 
   // Whether this thread has anything in the tile but padding.
-  JAXRNN_INLINE bool Has(int tile) const {
-    return IsCellThread() && (kHidden % kUnits == 0 || Unit() < kHidden) && Row(tile) < a_.batch;
+  JAXRNN_INLINE bool Has(int tile) const { return tile < tiles_with_row_; }
+
+  JAXRNN_INLINE Index EdgeRow(int tile) const {
+    return group_ * a_.batch + first_row_ + tile * kTileRows;
   }
 
-  JAXRNN_INLINE Index EdgeRow(int tile) const { return group_ * a_.batch + Row(tile); }
-
-  // `step` counts in the sweep's own order.
-  JAXRNN_INLINE Index SequenceRow(Index step, int tile) const {
-    return first_step_ + step * (direction_ * a_.batch) + Row(tile);
+  JAXRNN_INLINE Turn FirstTurn() const {
+    return {0, 0, (group_ * a_.steps + (Descends() ? a_.steps - 1 : 0)) * a_.batch + first_row_};
   }
 
-  // Whether the forward sweep began at this step, and otherwise how many rows on lies its last.
-  JAXRNN_INLINE bool HasNoPast(Index step) const { return step == (kOnward ? 0 : a_.steps - 1); }
-  JAXRNN_INLINE Index RowsToPast() const { return a_.reverse ? a_.batch : -a_.batch; }
+  JAXRNN_INLINE Turn After(Turn turn) const {
+    if (TileCount(a_) > 1 && turn.tile + 1 < TileCount(a_)) {
+      return {turn.step, turn.tile + 1, turn.row + kTileRows};
+    }
+    const Index to_next_step =
+        (Descends() ? -a_.batch : a_.batch) - (TileCount(a_) - 1) * kTileRows;
+    return {turn.step + 1, 0, turn.row + to_next_step};
+  }
+
+  // Whether the forward sweep began at this step, and otherwise the row of its step before.
+  JAXRNN_INLINE bool HasNoPast(Turn turn) const {
+    return turn.step == (kOnward ? 0 : a_.steps - 1);
+  }
+  JAXRNN_INLINE Index PastRow(Turn turn) const {
+    return turn.row + (a_.reverse ? a_.batch : -a_.batch);
+  }
 
  private:
   static JAXRNN_INLINE Index PerGroup(const Arguments& a) {
-    return CeilDiv<Index>(a.batch, a.tiles * kTileRows);
+    return CeilDiv<Index>(a.batch, TileCount(a) * kTileRows);
   }
-  JAXRNN_INLINE Index Row(int tile) const { return first_row_ + tile * kTileRows; }
+  JAXRNN_INLINE bool Descends() const { return (a_.reverse != 0) == kOnward; }
 
   const Arguments& a_;
   Index group_, first_row_;
-  int direction_;
-  Index first_step_;
-};
-
-// One step of one tile.
-struct Turn {
-  Index step = 0;
-  int tile = 0;
-
-  JAXRNN_INLINE void Advance(int tiles) {
-    if (++tile == tiles) tile = 0, ++step;
-  }
+  int tiles_with_row_;
 };
 
 struct Inputs {
   Terms<Pair> terms;  // to add at this step
   Values<Pair> values;
+  Slopes<Pair> slopes;  // left for the step to derive
   int flags;
 };
 
@@ -104,7 +114,8 @@ struct Inputs {
 // turns ahead, into a ring of its own in shared memory, where they take no registers.
 class Feed {
  public:
-  JAXRNN_INLINE Feed(const Arguments& a, const Job& job) : a_(a), job_(job) {
+  JAXRNN_INLINE Feed(const Arguments& a, const Job& job)
+      : a_(a), job_(job), next_(job.FirstTurn()) {
 #pragma unroll 1
     for (int i = 0; i < kPlan.ahead; ++i) Fetch();
   }
@@ -112,14 +123,13 @@ class Feed {
   // Follows each `Read`, and takes over its place in the ring.
   JAXRNN_INLINE void Fetch() {
     if (next_.step < a_.steps && job_.Has(next_.tile)) {
-      const Index row = job_.SequenceRow(next_.step, next_.tile);
-      if (a_.flags) CopyAsync<4>(Slot(0), static_cast<int*>(a_.flags) + row);
+      if (a_.flags) CopyAsync<4>(Slot(0), static_cast<int*>(a_.flags) + next_.row);
       Inputs unused;
       ForEachStream(unused, [&](auto type, int slot, Pair&, void* buffer, int parts, int part,
                                 bool is_past) {
         using Type = decltype(type);
-        if (!buffer || (is_past && job_.HasNoPast(next_.step))) return;
-        auto* from = Address<Type>(buffer, is_past ? row + job_.RowsToPast() : row, parts, part);
+        if (!buffer || (is_past && job_.HasNoPast(next_))) return;
+        auto* from = Address<Type>(buffer, is_past ? job_.PastRow(next_) : next_.row, parts, part);
         if (kOddWidth) {
           CopyAsync<4>(&Slot(slot)->low, from);
           if (Unit() + 1 < kHidden) CopyAsync<4>(&Slot(slot)->high, from + 1);
@@ -129,20 +139,21 @@ class Feed {
       });
     }
     CommitCopies();
-    next_.Advance(a_.tiles);
+    next_ = job_.After(next_);
     place_ = (place_ + 1) % kPlan.ahead;
   }
 
-  // Padding reads as a skipped step. The slots of absent buffers keep their first zeros.
+  // Padding reads as a skipped step.
   JAXRNN_INLINE Inputs Read(Turn turn) const {
     AwaitCopies<kPlan.ahead - 1>();
     Inputs inputs{};
     inputs.flags = job_.Has(turn.tile) ? *reinterpret_cast<const int*>(Slot(0)) : kSkip;
-    ForEachStream(inputs, [&](auto type, int slot, Pair& pair, void*, int, int, bool) {
+    ForEachStream(inputs, [&](auto type, int slot, Pair& pair, void* buffer, int, int, bool) {
       using Type = decltype(type);
-      pair = Type::Unpack(*reinterpret_cast<const typename Type::Packed*>(Slot(slot)));
+      const auto* packed = reinterpret_cast<const typename Type::Packed*>(Slot(slot));
+      pair = buffer ? Type::Unpack(*packed) : Pair(-0.f);  // adding +0 would take an instruction
     });
-    if (kReadsPast && job_.HasNoPast(turn.step) && job_.Has(turn.tile)) {
+    if (kReadsPast && job_.HasNoPast(turn) && job_.Has(turn.tile)) {
       inputs.values.previous_state = LoadFloats(a_.first_state, job_.EdgeRow(turn.tile));
     }
     return inputs;

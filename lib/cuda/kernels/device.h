@@ -27,6 +27,7 @@ JAXRNN_INLINE unsigned SharedAddress(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+JAXRNN_INLINE void Assume(bool holds) { __builtin_assume(holds); }
 JAXRNN_INLINE void SyncBlock() { __syncthreads(); }
 JAXRNN_INLINE unsigned Shuffle(unsigned word, int lane) { return __shfl_sync(~0u, word, lane); }
 
@@ -76,12 +77,12 @@ JAXRNN_INLINE float RoughTanh(float x) {
 }
 
 // sums[16, 8] += a[16, k] @ b[k, 8], over a warp, in the layouts of PTX's `mma`.
-#define JAXRNN_MMA(Name, shape, type)                                                      \
+#define JAXRNN_MMA(Name, shape, type)                                                         \
   JAXRNN_INLINE void Name(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) { \
-    asm("mma.sync.aligned." shape ".row.col.f32." type "." type                            \
-        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                       \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                       \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));               \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type                               \
+        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                          \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                          \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                  \
   }
 JAXRNN_MMA(MmaBf16, "m16n8k16", "bf16")
 JAXRNN_MMA(MmaF16, "m16n8k16", "f16")
@@ -99,7 +100,11 @@ JAXRNN_INLINE T Load(const void* from) {
 template <typename T>
 JAXRNN_INLINE void Store(void* to, T value) {
   __builtin_assume(__isGlobal(to));
-  *static_cast<T*>(to) = value;
+  if constexpr (sizeof(T) == 8) {
+    *static_cast<float2*>(to) = {value.low, value.high};  // or it becomes two stores
+  } else {
+    *static_cast<T*>(to) = value;
+  }
 }
 
 // Starts a copy to shared memory, which only this thread may read, after `AwaitCopies`.

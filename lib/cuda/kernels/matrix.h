@@ -38,7 +38,8 @@ class Matrix {
     Accumulate(Operand{}, operand + Split() * kChunks * kWarp, sums);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      if (Output(tile) < kLayout.outputs) emit(Split(), Output(tile), Lane() % 4, sums[tile]);
+      if (kHasPadding && Output(tile) >= kLayout.outputs) continue;
+      emit(Split(), Output(tile), Lane() % 4, sums[tile]);
     }
   }
 
@@ -46,8 +47,10 @@ class Matrix {
   using Weight = Types::Value::Single;
   static constexpr int kTiles = kLayout.warp_tiles, kChunks = kLayout.warp_chunks;
   static constexpr int kColumns = kGates * kHidden;
+  static constexpr bool kHasPadding =
+      kLayout.threads / kWarp / kPlan.splits * kTiles * kTileOutputs != kLayout.outputs;
 
-  static JAXRNN_INLINE int Split() { return Warp() % kPlan.splits; }
+  static JAXRNN_INLINE int Split() { return unsigned(Warp()) % kPlan.splits; }
 
   // A lane has this output as the tile's upper row, and the next as its lower one.
   static JAXRNN_INLINE int Output(int tile) {
@@ -72,24 +75,27 @@ class Matrix {
     const unsigned gate = own / kUnits, unit = Rank() * kUnits + own % kUnits;
     const bool inside = gate < kGates && row < kHidden && unit < kHidden;
     const int at = row * kColumns + gate * kHidden + unit;
-    const auto weight = [&](int i) {
+    Weight weights[kCount] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
       const bool within_edge = kHidden % kCount == 0 || (kOnward ? row : unit) + i < kHidden;
-      if (!inside || !within_edge) return 0.f;
-      return Types::Value::Widen(Load<Weight>(w_hh + at + i * (kOnward ? kColumns : 1)));
-    };
+      if (inside && within_edge)
+        weights[i] = Load<Weight>(w_hh + at + i * (kOnward ? kColumns : 1));
+    }
     Packet packet;
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      Put(packet, i, Operand::Pack({weight(2 * i), weight(2 * i + 1)}));
-    }
+    for (int i = 0; i < 4; ++i) packet.word[i] = Word(Operand{}, weights + i * kCount / 4);
     return packet;
   }
 
-  static JAXRNN_INLINE void Put(Packet& packet, int i, unsigned pair) { packet.word[i] = pair; }
-  static JAXRNN_INLINE void Put(Packet& packet, int i, Pair pair) {
-    packet.word[2 * i] = Bits(pair.low);
-    packet.word[2 * i + 1] = Bits(pair.high);
+  template <typename Narrow>
+  static JAXRNN_INLINE unsigned Word(Narrow, const Weight* two) {
+    return unsigned(two[0]) | unsigned(two[1]) << 16;
   }
+  static JAXRNN_INLINE unsigned Word(Tf32, const Weight* one) {
+    return RoundTf32(Types::Value::Widen(*one));
+  }
+  static JAXRNN_INLINE unsigned Word(F32, const Weight* one) { return Bits(*one); }
 
   template <typename Type>
   JAXRNN_INLINE void Accumulate(Type, const Packet* operand, Packet (&sums)[kTiles]) const {

@@ -38,6 +38,7 @@ struct F32 {
   using Single = float;
   using Packed = Pair;
   static JAXRNN_INLINE float Widen(float x) { return x; }
+  static JAXRNN_INLINE float Narrow(float x) { return x; }
   static JAXRNN_INLINE Pair Unpack(Pair pair) { return pair; }
   static JAXRNN_INLINE Pair Pack(Pair pair) { return pair; }
 };
@@ -55,6 +56,7 @@ struct Bf16 {
   using Single = unsigned short;
   using Packed = unsigned;
   static JAXRNN_INLINE float Widen(unsigned short bits) { return FromBits(unsigned{bits} << 16); }
+  static JAXRNN_INLINE unsigned short Narrow(float x) { return PackBf16(x, 0); }
   static JAXRNN_INLINE Pair Unpack(unsigned word) {
     return {FromBits(word << 16), FromBits(word & 0xffff0000)};
   }
@@ -68,6 +70,7 @@ struct F16 {
   using Single = unsigned short;
   using Packed = unsigned;
   static JAXRNN_INLINE float Widen(unsigned short bits) { return FromF16(bits); }
+  static JAXRNN_INLINE unsigned short Narrow(float x) { return PackF16(x, 0); }
   static JAXRNN_INLINE Pair Unpack(unsigned word) { return {FromF16(word), FromF16(word >> 16)}; }
   static JAXRNN_INLINE unsigned Pack(Pair pair) { return PackF16(pair.low, pair.high); }
   static JAXRNN_INLINE void Mma(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {

@@ -1,4 +1,4 @@
-// What the host and a sweep's kernel agree on. NVRTC reads this folder, so it includes no library.
+// What the host and the kernels agree on. NVRTC reads this folder, so it includes no library.
 #pragma once
 
 namespace jaxrnn::cuda {
@@ -13,9 +13,9 @@ enum class Format { kBf16, kF16, kTf32, kF32 };
 enum class Route { kBlock, kCluster, kMemory };
 
 constexpr int kWarp = 32;
-constexpr int kTileRows = 8;     // batch rows in one tensor-core product
+constexpr int kTileRows = 8;      // batch rows in one tensor-core product
 constexpr int kTileOutputs = 16;  // and the sums that it gives for each
-constexpr int kMaxTiles = 4;     // tiles of rows that a team takes in turn, to hide its exchange
+constexpr int kMaxTiles = 4;      // tiles of rows that a team takes in turn, to hide its exchange
 constexpr int kPacketBytes = 16;
 
 constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
@@ -31,6 +31,7 @@ struct Variant {
   Kind kind;
   Format format;
   int hidden;
+  unsigned absent = 0;  // by `ForEachOptional`, a bit for each buffer whose code can be left out
 };
 
 // A team of blocks carries some rows through all steps. Each block owns `units` hidden units.
@@ -115,8 +116,25 @@ struct Arguments {
   void *gates, *states, *first_state;
   Ports in, out;
   void* mailboxes;  // all bits set
-  Index groups, steps, batch;
-  int tiles, reverse;
+  Index groups, batch;
+  int steps, tiles, reverse;
+};
+
+// The optional buffers that cost instructions at every step.
+template <typename Visit>
+constexpr void ForEachOptional(Arguments& a, Visit visit) {
+  visit(0, a.in.z), visit(1, a.in.q), visit(2, a.in.h), visit(3, a.in.c);
+  visit(4, a.out.z), visit(5, a.out.q), visit(6, a.out.h), visit(7, a.out.c), visit(8, a.out.gates);
+}
+
+constexpr int kStepThreads = 256;
+
+// Of single_step.h. The values of h and c are their cotangents.
+struct StepArguments {
+  struct {
+    void *z, *q, *previous, *h, *c;
+  } values, ports, results;
+  Index rows, hidden;
 };
 
 }  // namespace jaxrnn::cuda

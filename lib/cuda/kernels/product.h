@@ -101,17 +101,12 @@ class Gather : public Product {
   static JAXRNN_INLINE Packet Assemble(unsigned word, Pair exact) {
     if (kRoute == Route::kMemory && UnitInBlock() % 4 == 0 && word % 2 == 1) {
       // The tag will take this number's last bit. Rounding to an even neighbour leaves no bias.
-      const float rounded = Widen<Operand>(word);
+      const float rounded = Operand::Widen(static_cast<unsigned short>(word));
       word += (rounded > 0 ? exact.low > rounded : exact.low < rounded) ? 1 : -1;
     }
     const int first = Lane() & ~6;
     return {Shuffle(word, first), Shuffle(word, first + 2), Shuffle(word, first + 4),
             Shuffle(word, first + 6)};
-  }
-
-  template <typename Type>
-  static JAXRNN_INLINE float Widen(unsigned word) {
-    return Type::Widen(static_cast<unsigned short>(word));
   }
 };
 
@@ -139,7 +134,8 @@ class Scatter : public Product {
 
   JAXRNN_INLINE void Finish(Message message, Pair (&dh)[4]) {
     const Packet* parts = exchange.Receive(message);
-    if (IsCellThread()) dh[0] = AddParts<kLayout.blocks * kPlan.splits, kUnits>(parts, UnitInBlock());
+    if (IsCellThread())
+      dh[0] = AddParts<kLayout.blocks * kPlan.splits, kUnits>(parts, UnitInBlock());
   }
 };
 

@@ -1,4 +1,5 @@
 // What each sweep does with a step's inputs and product, as in jaxrnn/_sweeps/reference.py.
+// `Prepare` does what need not wait for the product, and `Take` the rest.
 #pragma once
 
 #include "cuda/kernels/buffers.h"
@@ -59,9 +60,10 @@ class ForwardStep {
     }
   }
 
-  JAXRNN_INLINE Outputs Take(Inputs in, const Pair (&product)[4], State& state) {
+  JAXRNN_INLINE void Prepare(Inputs& in) const { AddSums(in.terms, biases_); }
+
+  JAXRNN_INLINE Outputs Take(const Inputs& in, const Pair (&product)[4], State& state) {
     Outputs out{};
-    AddSums(in.terms, biases_);
     out.terms = Enter(in.terms, product, state, in.flags);
     CellAlgebra::Forward(out.terms, out.gates);
     if (!(in.flags & kSkip)) state = {out.terms.h, out.terms.c};
@@ -85,14 +87,20 @@ class ForwardStep {
   Terms<Pair> biases_{};
 };
 
-struct TangentStep {
+struct LinearStep {
+  JAXRNN_INLINE void Prepare(Inputs& in) const {
+    in.values.previous_state = ZeroIf(in.flags & kReset, in.values.previous_state);
+    in.slopes = CellAlgebra::Linearise(in.values);
+  }
+};
+
+struct TangentStep : LinearStep {
   JAXRNN_INLINE TangentStep(const Arguments&, const Job&) {}
 
-  JAXRNN_INLINE Outputs Take(Inputs in, const Pair (&product)[4], State& state) {
+  JAXRNN_INLINE Outputs Take(const Inputs& in, const Pair (&product)[4], State& state) {
     Outputs out{};
-    in.values.previous_state = ZeroIf(in.flags & kReset, in.values.previous_state);
     out.terms = Enter(in.terms, product, state, in.flags);
-    CellAlgebra::Tangent(in.values, out.terms);
+    CellAlgebra::Tangent(in.slopes, out.terms);
     if (!(in.flags & kSkip)) state = {out.terms.h, out.terms.c};
     out.terms.h = out.operand[0] = state.h = state.h + in.terms.h;
     out.terms.c = state.c = state.c + in.terms.c;
@@ -103,17 +111,16 @@ struct TangentStep {
   JAXRNN_INLINE void Close(const Arguments&, const Job&) const {}
 };
 
-class AdjointStep {
+class AdjointStep : public LinearStep {
  public:
   JAXRNN_INLINE AdjointStep(const Arguments&, const Job&) {}
 
   // `state` lacks the part of dh that comes through the product.
-  JAXRNN_INLINE Outputs Take(Inputs in, const Pair (&product)[4], State& state) {
+  JAXRNN_INLINE Outputs Take(const Inputs& in, const Pair (&product)[4], State& state) {
     Outputs out{};
     const State whole = {state.h + in.terms.h + product[0], state.c + in.terms.c};
-    in.values.previous_state = ZeroIf(in.flags & kReset, in.values.previous_state);
     out.terms.h = whole.h, out.terms.c = whole.c;
-    CellAlgebra::Adjoint(in.values, out.terms);
+    CellAlgebra::Adjoint(in.slopes, out.terms);
     state = {ZeroIf(in.flags & kReset, out.terms.h), ZeroIf(in.flags & kReset, out.terms.c)};
     if (in.flags & kSkip) state = whole;
     out.terms.h = whole.h, out.terms.c = whole.c;
@@ -129,7 +136,8 @@ class AdjointStep {
 
   // The first tile's rows get the biases' cotangents for all the tiles.
   JAXRNN_INLINE void Close(const Arguments& a, const Job& job) {
-    for (int tile = 0; tile < a.tiles && job.Has(tile); ++tile) {
+#pragma unroll 1
+    for (int tile = 0; tile < TileCount(a) && job.Has(tile); ++tile) {
       StoreParts<F32, kGates>(a.out.b_z, job.EdgeRow(tile), biases_.z);
       if (kIsGru) StoreParts<F32, kGates>(a.out.b_q, job.EdgeRow(tile), biases_.q);
       ZeroSumsIf(true, biases_);

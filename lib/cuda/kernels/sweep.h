@@ -20,7 +20,8 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
   Step step(a, job);
   product.matrix.LoadGroup(a, job.group());
 
-  for (int tile = 0; tile < a.tiles; ++tile) {
+#pragma unroll 1
+  for (int tile = 0; tile < TileCount(a); ++tile) {
     State state{};
     if (job.Has(tile)) {
       state = {LoadFloats(a.in.h_edge, job.EdgeRow(tile)),
@@ -30,11 +31,14 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
     if (kOnward) product.Begin({tile, first}, {state.h});
   }
 
-  for (Turn turn; turn.step < a.steps; turn.Advance(a.tiles)) {
-    const unsigned next = first + static_cast<unsigned>(turn.step) + kOnward;
+  for (Turn turn = job.FirstTurn(); turn.step < a.steps; turn = job.After(turn)) {
+    const unsigned next = first + turn.step + kOnward;
     Inputs inputs;
     State state;
-    if (IsCellThread()) inputs = feed.Read(turn), state = StateOf(turn.tile);
+    if (IsCellThread()) {
+      inputs = feed.Read(turn), state = StateOf(turn.tile);
+      step.Prepare(inputs);
+    }
     Pair sums[4] = {};
     if (kOnward || turn.step > 0) product.Finish({turn.tile, next - 1}, sums);
     Outputs outputs;
@@ -43,14 +47,15 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
     // The traffic to device memory overlaps the exchange.
     if (!IsCellThread()) continue;
     StateOf(turn.tile) = state;
-    if (job.Has(turn.tile)) StoreOutputs(a.out, job.SequenceRow(turn.step, turn.tile), outputs);
+    if (job.Has(turn.tile)) StoreOutputs(a.out, turn.row, outputs);
     feed.Fetch();
   }
 
-  for (int tile = 0; tile < a.tiles; ++tile) {
+#pragma unroll 1
+  for (int tile = 0; tile < TileCount(a); ++tile) {
     Pair sums[4] = {};
     if (!kOnward) {
-      product.Finish({tile, first + static_cast<unsigned>(a.steps) - 1}, sums);
+      product.Finish({tile, first + a.steps - 1}, sums);
       SyncBlock();  // in place of the one in `Begin`
     }
     if (!job.Has(tile)) continue;
@@ -61,9 +66,18 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
   step.Close(a, job);
 }
 
-JAXRNN_KERNEL(kLayout.threads) jaxrnn_kernel(const Arguments a) {
-  // Padding and absent inputs are read as these zeros.
-  const int end = kLayout.tiles_at + a.tiles * kLayout.per_tile;
+JAXRNN_KERNEL(kLayout.threads) jaxrnn_kernel(Arguments a) {
+  ForEachOptional(a, [](int bit, void*& buffer) {
+    if (kPlan.variant.absent >> bit & 1) {
+      buffer = nullptr;
+    } else {
+      Assume(buffer != nullptr);
+    }
+  });
+  if (kKind != Kind::kForward) Assume(a.states != nullptr && (kGates == 1 || a.gates != nullptr));
+  // Padding and absent flags are read as these zeros.
+  const int end = kLayout.tiles_at + TileCount(a) * kLayout.per_tile;
+#pragma unroll 1
   for (int i = kLayout.handoffs_at + ThreadIndex(); i < end; i += kLayout.threads) {
     SharedMemory()[i] = {};
   }
@@ -71,7 +85,7 @@ JAXRNN_KERNEL(kLayout.threads) jaxrnn_kernel(const Arguments a) {
   unsigned messages = 0;
   for (Index job = Team(); job < Job::Count(a); job += TeamCount()) {
     RunJob(a, Job(a, job), messages, product);
-    messages += static_cast<unsigned>(a.steps);
+    messages += a.steps;
   }
   product.exchange.Close();
 }

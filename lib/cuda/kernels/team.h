@@ -32,6 +32,9 @@ JAXRNN_INLINE int RowInTile() { return unsigned(ThreadIndex()) / kUnits * 2 + (T
 JAXRNN_INLINE int UnitInBlock() { return unsigned(ThreadIndex()) % kUnits & ~1; }
 JAXRNN_INLINE int Unit() { return Rank() * kUnits + UnitInBlock(); }
 
+// A lone block has no exchange to hide.
+JAXRNN_INLINE int TileCount(const Arguments& a) { return kRoute == Route::kBlock ? 1 : a.tiles; }
+
 // A tile's part of shared memory: the cell threads' states, then any inboxes.
 JAXRNN_INLINE Packet* TileMemory(int tile) {
   return SharedMemory() + kLayout.tiles_at + tile * kLayout.per_tile;

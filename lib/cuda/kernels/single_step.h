@@ -1,0 +1,97 @@
+// One step of a cell, or a derivative of it, in one pass: jaxrnn/_steps/ports.py has the meaning.
+// Whoever compiles it defines `kCell`, `kLinear` and `kFormat`.
+#pragma once
+
+#include "cuda/kernels/cells.h"
+
+namespace jaxrnn::cuda {
+
+// A number with its tangent. On these, the cell's adjoint is its own derivative.
+struct Dual {
+  Dual() = default;
+  JAXRNN_INLINE Dual(float value, float tangent = 0) : value(value), tangent(tangent) {}
+
+  float value, tangent;
+};
+
+JAXRNN_INLINE Dual operator+(Dual a, Dual b) { return {a.value + b.value, a.tangent + b.tangent}; }
+JAXRNN_INLINE Dual operator-(Dual a, Dual b) { return {a.value - b.value, a.tangent - b.tangent}; }
+JAXRNN_INLINE Dual operator*(Dual a, Dual b) {
+  return {a.value * b.value, a.value * b.tangent + a.tangent * b.value};
+}
+
+struct DualActivations {
+  static JAXRNN_INLINE Dual Sigmoid(Dual x) {
+    const float y = Activations<false>::Sigmoid(x.value);
+    return {y, SigmoidSlope(y) * x.tangent};
+  }
+  static JAXRNN_INLINE Dual Tanh(Dual x) {
+    const float y = Activations<false>::Tanh(x.value);
+    return {y, TanhSlope(y) * x.tangent};
+  }
+};
+
+// One unit of one row, in buffers [rows, parts, H].
+struct Element {
+  using Type = TypesOf<kFormat, Kind::kForward>::Value;
+
+  JAXRNN_INLINE Dual Read(const void* values, const void* tangents, int parts = 1,
+                          int part = 0) const {
+    const auto read = [&](const void* buffer) {
+      const auto* from = static_cast<const Type::Single*>(buffer);
+      return buffer ? Type::Widen(Load<Type::Single>(from + At(parts, part))) : 0;
+    };
+    return {read(values), kLinear ? read(tangents) : 0};
+  }
+
+  JAXRNN_INLINE void Write(void* buffer, Dual x, int parts = 1, int part = 0) const {
+    if (!buffer) return;
+    Store(static_cast<Type::Single*>(buffer) + At(parts, part),
+          Type::Narrow(kLinear ? x.tangent : x.value));
+  }
+
+  JAXRNN_INLINE Index At(int parts, int part) const { return (row * parts + part) * hidden + unit; }
+
+  Index row, unit, hidden;
+};
+
+// Every read precedes every write, since a result may be the memory of an operand.
+JAXRNN_INLINE void StepElement(const StepArguments& a, const Element& at) {
+  using CellAlgebra = Algebra<kCell, DualActivations>;
+  constexpr int kGates = GateCount(kCell);
+  constexpr bool kIsLstm = kCell == Cell::kLstm;
+  Terms<Dual> step{}, pulled{};
+  Values<Dual> values;
+#pragma unroll
+  for (int gate = 0; gate < kGates; ++gate) {
+    step.z[gate] = at.Read(a.values.z, a.ports.z, kGates, gate);
+    if (!kIsLstm) step.q[gate] = at.Read(a.values.q, a.ports.q, kGates, gate);
+  }
+  (kIsLstm ? step.c : step.h) = values.previous_state =
+      at.Read(a.values.previous, a.ports.previous);
+  if (kLinear) pulled.h = at.Read(a.values.h, a.ports.h), pulled.c = at.Read(a.values.c, a.ports.c);
+
+  CellAlgebra::Forward(step, values.gates);
+  at.Write(a.results.h, step.h);
+  at.Write(a.results.c, step.c);
+  if (!kLinear) return;
+
+  values.state = step.c;
+  CellAlgebra::Adjoint(CellAlgebra::Linearise(values), pulled);
+#pragma unroll
+  for (int gate = 0; gate < kGates; ++gate) {
+    at.Write(a.results.z, pulled.z[gate], kGates, gate);
+    if (!kIsLstm) at.Write(a.results.q, pulled.q[gate], kGates, gate);
+  }
+  at.Write(a.results.previous, kIsLstm ? pulled.c : pulled.h);
+}
+
+JAXRNN_KERNEL(kStepThreads) jaxrnn_kernel(const StepArguments a) {
+  const Index stride = Index{BlockCount()} * kStepThreads;
+  for (Index i = Index{BlockIndex()} * kStepThreads + ThreadIndex(); i < a.rows * a.hidden;
+       i += stride) {
+    StepElement(a, {i / a.hidden, i % a.hidden, a.hidden});
+  }
+}
+
+}  // namespace jaxrnn::cuda
