@@ -6,14 +6,14 @@ import importlib.metadata
 import os
 import statistics
 import sys
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
 
 from benchmarks import contenders, measure
 from benchmarks.contenders import Contender, Entry
-from benchmarks.workloads import JOBS, WORKLOADS, Workload
+from benchmarks.tables import print_table
+from benchmarks.workloads import CORNERS, JOBS, WORKLOADS, Workload, default_platform
 
 OURS = "jaxrnn"
 
@@ -31,21 +31,17 @@ Results = dict[tuple[str, str], dict[str, Result]]
 
 def parse_arguments(platform: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    for option, choices in [
-        ("--workloads", [workload.name for workload in WORKLOADS[platform]]),
-        ("--jobs", list(JOBS)),
-        ("--peers", list(contenders.peers(platform))),
-    ]:
+    for option, choices in [("--jobs", list(JOBS)), ("--peers", list(contenders.peers(platform)))]:
         parser.add_argument(option, nargs="+", choices=choices, default=choices)
-    parser.add_argument("--implementation", help="jaxrnn's; by default its own choice")
+    usual, corners = ([w.name for w in group] for group in (WORKLOADS[platform], CORNERS))
+    parser.add_argument("--workloads", nargs="+", choices=usual + corners, default=usual)
+    parser.add_argument(
+        "--corners", action="store_const", const=corners, dest="workloads", help="the odd shapes"
+    )
     parser.add_argument("--drop-in", action="store_true", help="time jaxrnn.linen.RNN as jaxrnn")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=8, help="turns that each contender takes")
-    parser.add_argument("--seconds", type=float, default=1.5, help="for one contender and job")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
-    return arguments
+    parser.add_argument("--peak", type=float, help="the hardware's GFLOP/s, to show our share")
+    measure.add_options(parser)
+    return parser.parse_args()
 
 
 def compare(
@@ -70,12 +66,6 @@ def compare(
         )
         for name, entry in entries.items()
     }
-
-
-def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in [header, ["---"] * len(header), *rows]:
-        print(f"| {' | '.join(row)} |")
 
 
 def print_details(results: Results) -> None:
@@ -107,7 +97,7 @@ def print_summary(results: Results, workloads: list[str], jobs: list[str]) -> No
             continue
         fastest = min(peers, key=peers.__getitem__)
         ratios[key] = peers[fastest] / field[OURS].seconds
-        speed[key] = f"{ratios[key]:.2f} ({field[OURS].seconds * 1e3:.1f} ms; {fastest})"
+        speed[key] = f"{ratios[key]:.2f} ({field[OURS].seconds * 1e3:.3g} ms; {fastest})"
         scans = [r.temporary_bytes or 0 for name, r in field.items() if name.startswith("scan")]
         memory[key] = f"{(field[OURS].temporary_bytes or 0) / min(scans):.2f}" if scans else ""
 
@@ -127,17 +117,29 @@ def print_summary(results: Results, workloads: list[str], jobs: list[str]) -> No
     )
 
 
+def print_share_of_peak(
+    results: Results, workloads: list[Workload], jobs: list[str], peak: float
+) -> None:
+    def share(workload: Workload, job: str) -> str:
+        return f"{workload.flops(job) / results[workload.name, job][OURS].seconds / peak / 1e9:.0%}"
+
+    rows = ([w.name, *(share(w, job) for job in jobs)] for w in workloads)
+    print_table(
+        f"jaxrnn's matrix products as a share of {peak:g} GFLOP/s", ["Workload", *jobs], rows
+    )
+
+
 def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the card too
-    platform = "cpu" if jax.default_backend() == "cpu" else "gpu"
+    platform = default_platform()
     arguments = parse_arguments(platform)
     network = functools.partial(contenders.ours, arguments.implementation)
     field: dict[str, Contender] = {OURS: contenders.our_drop_in if arguments.drop_in else network}
     field |= {name: contenders.peers(platform)[name] for name in arguments.peers}
+    workloads = [w for w in WORKLOADS[platform] + CORNERS if w.name in arguments.workloads]
     results = {
         (workload.name, job): compare(workload, job, field, arguments)
-        for workload in WORKLOADS[platform]
-        if workload.name in arguments.workloads
+        for workload in workloads
         for job in arguments.jobs
     }
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
@@ -149,6 +151,8 @@ def main() -> None:
     )
     print(", ".join(versions))
     print_details(results)
+    if arguments.peak:
+        print_share_of_peak(results, workloads, arguments.jobs, arguments.peak)
     print_summary(results, arguments.workloads, arguments.jobs)
 
 

@@ -70,16 +70,10 @@ def _entry(job: Function, step: Function, arguments: Any) -> Entry:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.cells", description=__doc__)
-    parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument("--hidden", type=int, default=512)
-    parser.add_argument("--implementation", help="jaxrnn's; by default its own choice")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=8, help="turns that each contender takes")
-    parser.add_argument("--seconds", type=float, default=1.5, help="for one contender and job")
+    parser.add_argument("--batch", type=measure.positive, default=256)
+    parser.add_argument("--hidden", type=measure.positive, default=512)
+    measure.add_options(parser)
     options = parser.parse_args()
-    for name in ("batch", "hidden", "rounds"):
-        if getattr(options, name) < 1:
-            parser.error(f"--{name} must be at least 1, got {getattr(options, name)}")
 
     print(f"B={options.batch}, H={options.hidden}, {options.dtype}, {jax.devices()[0].device_kind}")
     print("\n| Cell | Job | jaxrnn, µs | Autodiff, µs | Speed-up | Disagreement |")

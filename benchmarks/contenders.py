@@ -39,7 +39,7 @@ class Entry:
 Contender = Callable[[Any, jax.Array, str], Entry]
 
 
-def _jax_entry(
+def jax_entry(
     apply: Callable[[Any, jax.Array], jax.Array], weights: Any, x: Any, job: str
 ) -> Entry:
     def loss(weights: Any, x: jax.Array) -> jax.Array:
@@ -59,12 +59,16 @@ def _jax_entry(
     return Entry(lambda: jax.block_until_ready(compiled(weights, x)), seconds, temporary)
 
 
-def ours(implementation: str | None, network: Any, x: jax.Array, job: str) -> Entry:
-    def apply(network: Any, x: jax.Array) -> jax.Array:
-        return network(x, time_major=True, implementation=implementation)[0]
+def apply_ours(
+    implementation: str | None, options: dict[str, Any], network: Any, x: jax.Array
+) -> jax.Array:
+    return network(x, time_major=True, implementation=implementation, **options)[0]
 
+
+def ours(implementation: str | None, network: Any, x: jax.Array, job: str, **options: Any) -> Entry:
+    apply = functools.partial(apply_ours, implementation, options)
     try:
-        return _with_heap_scratch(_jax_entry(apply, network, x, job))
+        return _with_heap_scratch(jax_entry(apply, network, x, job))
     except jaxrnn.UnsupportedError as reason:
         raise Unable(str(reason)) from None
 
@@ -93,6 +97,10 @@ def _stacked(one_pass: Callable[[Any, jax.Array, bool], jax.Array]) -> Callable[
 
 
 def scan(unroll: int, network: Any, x: jax.Array, job: str) -> Entry:
+    return jax_entry(functools.partial(apply_scan, unroll), network, x, job)
+
+
+def apply_scan(unroll: int, network: Any, x: jax.Array) -> jax.Array:
     """`lax.scan` with the input projection hoisted out of the loop."""
 
     def lstm(w: Any, x: jax.Array, reverse: bool) -> jax.Array:
@@ -118,7 +126,7 @@ def scan(unroll: int, network: Any, x: jax.Array, job: str) -> Entry:
         return lax.scan(step, zeros, x @ w.w_ih + w.b_ih, reverse=reverse, unroll=unroll)[1]
 
     one_pass = lstm if isinstance(network, jaxrnn.LSTM) else gru
-    return _jax_entry(_stacked(one_pass), network.layers, x, job)
+    return _stacked(one_pass)(network.layers, x)
 
 
 def flax_rnn(drop_in: bool, network: Any, x: jax.Array, job: str) -> Entry:
@@ -147,7 +155,7 @@ def flax_rnn(drop_in: bool, network: Any, x: jax.Array, job: str) -> Entry:
         return rnn(cell, time_major=True, reverse=reverse, keep_order=True).apply(variables, x)
 
     layers = [[parameters(w) for w in layer] for layer in network.layers]
-    return _jax_entry(_stacked(one_pass), layers, x, job)
+    return jax_entry(_stacked(one_pass), layers, x, job)
 
 
 def jax_experimental(network: Any, x: jax.Array, job: str) -> Entry:
@@ -165,7 +173,7 @@ def jax_experimental(network: Any, x: jax.Array, job: str) -> Entry:
         ]
 
     # It is batch-major, and is not charged for the transposes.
-    entry = _jax_entry(apply, interop.to_cudnn(network), x.swapaxes(0, 1), job)
+    entry = jax_entry(apply, interop.to_cudnn(network), x.swapaxes(0, 1), job)
     entry.batch_major = True
     return entry
 

@@ -1,5 +1,6 @@
 """Timing, and the check that the contenders compute the same thing."""
 
+import argparse
 import statistics
 import time
 from typing import Any
@@ -15,7 +16,22 @@ _LEAST_CALLS = 2
 _HOPELESS = 2.5
 
 
-def median_seconds(entries: dict[str, Entry], rounds: int, seconds: float) -> dict[str, float]:
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--implementation", help="jaxrnn's; by default its own choice")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--rounds", type=positive, default=8, help="turns for each contender")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for one contender and job")
+
+
+def median_seconds(
+    entries: dict[str, Entry], rounds: int, seconds: float, drops_slow_peers: bool = True
+) -> dict[str, float]:
     """The contenders take turns, so that a drift in the machine's speed reaches all alike.
 
     The first entry is ours. A peer whose best call is far behind another's median takes no more
@@ -33,8 +49,9 @@ def median_seconds(entries: dict[str, Entry], rounds: int, seconds: float) -> di
                 entries[name].run()
                 samples[name].append(time.perf_counter() - start)
                 calls += 1
-        best = min((statistics.median(samples[name]) for name in peers), default=0)
-        peers = [name for name in peers if min(samples[name]) < _HOPELESS * best]
+        if drops_slow_peers:
+            best = min((statistics.median(samples[name]) for name in peers), default=0)
+            peers = [name for name in peers if min(samples[name]) < _HOPELESS * best]
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -21,6 +21,16 @@ class Workload:
     layers: int = 1
     bidirectional: bool = False
 
+    def flops(self, job: str) -> int:
+        """Of the matrix products that the job cannot do without."""
+        directions, gates = 1 + self.bidirectional, {"LSTM": 4, "GRU": 3}[self.cell]
+        inputs = self.inputs + (self.layers - 1) * directions * self.hidden
+        each = 2 * self.steps * self.batch * directions * gates * self.hidden
+        products = {"infer": 1, "train": 3, "penalty": 6}[job]
+        # The penalty wants no gradient of x at its end.
+        spared = self.inputs if job == "penalty" else 0
+        return each * (products * (inputs + self.layers * self.hidden) - spared)
+
     def draw(self, dtype: str) -> tuple[jaxrnn.LSTM | jaxrnn.GRU, jax.Array]:
         """A network, and time-major input for it."""
         network = getattr(jaxrnn, self.cell).init(
@@ -53,3 +63,17 @@ WORKLOADS = {
         Workload("lm", "LSTM", 128, 64, 1024, 1024, layers=2),
     ],
 }
+
+# Shapes that those miss. The default must not lose to a scan on them either.
+CORNERS = [
+    Workload("one-step", "LSTM", 1, 1, 128, 128),
+    Workload("one-wide-step", "GRU", 1, 64, 256, 512),
+    Workload("narrow", "LSTM", 512, 4, 4, 8),
+    Workload("wide", "LSTM", 16, 4, 256, 1024),
+    Workload("crowd", "GRU", 16, 1024, 16, 32),
+    Workload("odd", "LSTM", 37, 7, 19, 101, layers=2, bidirectional=True),
+]
+
+
+def default_platform() -> str:
+    return "cpu" if jax.default_backend() == "cpu" else "gpu"

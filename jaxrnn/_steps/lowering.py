@@ -26,22 +26,22 @@ KERNELS: dict[str, Callable[[], str | None]] = {
 
 # Either primitive once its aliases are chosen. Only an uncached rule sees where operands come from,
 # and JAX cannot lower uncached rules for several platforms at once, so that is a stage of its own.
-_aliased_p = new_primitive("jaxrnn_step", result_types)
+aliased_p = new_primitive("jaxrnn_step", result_types)
 
 
 def register() -> None:
     for primitive in PRIMITIVES:
         mlir.register_lowering(primitive, _choose_aliases, cacheable=False)
     for platform in (None, *KERNELS):
-        mlir.register_lowering(_aliased_p, functools.partial(_lower, platform), platform=platform)
+        mlir.register_lowering(aliased_p, functools.partial(lower, platform), platform=platform)
 
 
 def _choose_aliases(context: Any, *operands: Any, step: Step) -> Any:
-    call = functools.partial(_aliased_p.bind, step=step, aliases=choose(step, operands))
+    call = functools.partial(aliased_p.bind, step=step, aliases=choose(step, operands))
     return mlir.lower_fun(call, multiple_results=True)(context, *operands)
 
 
-def _lower(platform: str | None, context: Any, *operands: Any, step: Step, aliases: Aliases) -> Any:
+def lower(platform: str | None, context: Any, *operands: Any, step: Step, aliases: Aliases) -> Any:
     if (name := step.implementation) and name != platform:
         raise UnsupportedError.naming(name, "the program is being compiled for another platform")
     # No card has run the CUDA kernels, so they serve only when named.
