@@ -30,6 +30,7 @@ cc_binary(
     visibility = ["//visibility:public"],
     deps = [
         ":cpu",
+        ":cuda",
         ":headers",
         "@jaxrnn_python//:pybind11",
     ] + [":" + folder for folder in PLAIN_FOLDERS],
@@ -49,6 +50,25 @@ cc_library(
     )
     for folder in PLAIN_FOLDERS
 ]
+
+# The CUDA kernels ship as text, which NVRTC compiles at run time.
+genrule(
+    name = "cuda_kernel_text",
+    srcs = glob(["lib/cuda/kernels/*.h"]),
+    outs = ["lib/cuda_kernel_text.inc"],
+    cmd = "$(location :embed) $@ $(SRCS)",
+    tools = [":embed"],
+)
+
+py_binary(
+    name = "embed",
+    srcs = ["lib/cuda/embed.py"],
+)
+
+part(
+    name = "cuda",
+    srcs = glob(["lib/cuda/*.cc"]) + [":cuda_kernel_text"],
+)
 
 part(
     name = "cpu",

@@ -1,8 +1,5 @@
 #include "cuda/api.h"
 
-#include <mutex>
-#include <optional>
-
 #include "vendor/shared_library.h"
 
 #define JAXRNN_FIND(Result, name, ...) JAXRNN_TRY(library.Find(#name, found.name));
@@ -56,24 +53,9 @@ ffi::Error LoadNvrtc(int driver_version, Nvrtc& found) {
   return CheckVersion("NVRTC", major * 1000 + minor * 10);
 }
 
-ffi::Error LoadApi(const Api*& api) {
-  static std::mutex mutex;
-  static std::optional<Api> loaded;
-  std::lock_guard<std::mutex> lock(mutex);
-  if (!loaded) {
-    Api found;
-    ffi::Error error = LoadDriver(found.driver);
-    if (error.success()) error = LoadNvrtc(found.driver.version, found.nvrtc);
-    if (error.failure()) {
-      return {ffi::ErrorCode::kFailedPrecondition,
-              "it needs NVIDIA's driver, and the NVRTC that jax[cuda] installs, both for CUDA "
-              "12.1 or later, but " +
-                  error.message()};
-    }
-    loaded = found;
-  }
-  api = &*loaded;
-  return ffi::Error::Success();
+ffi::Error Api::Load() {
+  JAXRNN_TRY(LoadDriver(*this));
+  return LoadNvrtc(version, *this);
 }
 
 }  // namespace jaxrnn::cuda

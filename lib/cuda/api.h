@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "vendor/errors.h"
+#include "vendor/api.h"
 
 struct CUctx_st;
 struct CUfunc_st;
@@ -109,19 +109,16 @@ struct Nvrtc {
 
 #undef JAXRNN_DECLARE
 
-#define JAXRNN_CALL(api, function, ...) \
-  JAXRNN_TRY((api).Check(#function, (api).function(__VA_ARGS__)))
-
 // Finds the newest NVRTC whose code a driver of this version can run.
 ffi::Error LoadNvrtc(int driver_version, Nvrtc& nvrtc);
 
-struct Api {
-  Driver driver;
-  Nvrtc nvrtc;
-};
+// For `vendor::LoadApi`.
+struct Api : Driver, Nvrtc {
+  static constexpr char kNeeds[] =
+      "NVIDIA's driver, and the NVRTC that jax[cuda] installs, both for CUDA 12.1 or later";
 
-// Loads both at the first success. A failure is not remembered, since JAX brings its own copy of
-// NVRTC into the process only when its back end starts.
-ffi::Error LoadApi(const Api*& api);
+  using Driver::Check, Nvrtc::Check;
+  ffi::Error Load();
+};
 
 }  // namespace jaxrnn::cuda

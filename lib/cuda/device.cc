@@ -24,7 +24,7 @@ Device::~Device() {
 }
 
 ffi::Error Device::Open() {
-  if (ffi::Error error = LoadApi(api_); error.failure()) {
+  if (ffi::Error error = vendor::LoadApi(api_); error.failure()) {
     return {ffi::ErrorCode::kFailedPrecondition,
             "jaxrnn: a CUDA kernel cannot run: " + error.message()};
   }
@@ -49,7 +49,7 @@ ffi::Error Device::Load(const std::string& program, Function& function) const {
     Card card;
     JAXRNN_TRY(Describe(card));
     const auto compile = [&](Compiled& compiled) {
-      return Compile(api_->nvrtc, program, card.architecture, compiled);
+      return Compile(*api_, program, card.architecture, compiled);
     };
     const Compiled* compiled = nullptr;
     JAXRNN_TRY(images.Get({card.architecture, program}, compile, compiled));

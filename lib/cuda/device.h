@@ -20,7 +20,7 @@ class Device {
   // Makes the stream's context current. Must succeed before anything else is used.
   ffi::Error Open();
 
-  const Driver& driver() const { return api_->driver; }
+  const Driver& driver() const { return *api_; }
   Stream stream() const { return stream_; }
   Context context() const { return context_; }
   ffi::Error Describe(Card& card) const;

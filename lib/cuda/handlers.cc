@@ -82,9 +82,9 @@ ffi::Error CheckFit(int ordinal, const std::string& cell, const std::string& for
   Variant variant{};
   variant.hidden = hidden;
   JAXRNN_TRY(ParseVariant(cell, format, variant));
-  JAXRNN_TRY(LoadApi(api));
-  JAXRNN_CALL(api->driver, cuDeviceGet, &device, ordinal);
-  JAXRNN_TRY(DescribeCard(api->driver, device, card));
+  JAXRNN_TRY(vendor::LoadApi(api));
+  JAXRNN_CALL(*api, cuDeviceGet, &device, ordinal);
+  JAXRNN_TRY(DescribeCard(*api, device, card));
   for (Kind kind : {Kind::kForward, Kind::kTangent, Kind::kAdjoint}) {
     variant.kind = kind;
     if (Plans(variant, card, NamedPlan()).empty()) {
@@ -106,10 +106,7 @@ Registrations Handlers() {
           {"jaxrnn_cuda_gru_step_linear_v1", StepEntry<Cell::kGru, true>}};
 }
 
-std::string Fault() {
-  const Api* api = nullptr;
-  return LoadApi(api).message();
-}
+std::string Fault() { return vendor::FaultOf<Api>(); }
 
 std::string Obstacle(int ordinal, const std::string& cell, const std::string& format, int hidden) {
   return CheckFit(ordinal, cell, format, hidden).message();
