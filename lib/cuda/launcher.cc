@@ -25,7 +25,7 @@ LaunchConfig Configure(const Plan& plan, Schedule schedule, Stream stream,
   attribute = plan.route == Route::kCluster ? LaunchAttribute{kClusterSize, {blocks, 1, 1}}
                                             : LaunchAttribute{kCooperative, {1}};
   return {{blocks * schedule.teams, 1, 1},
-          {unsigned(layout.threads), 1, 1},
+          {kThreads, 1, 1},
           unsigned(layout.SharedBytes(schedule.tiles)),
           stream,
           &attribute,
@@ -52,7 +52,7 @@ ffi::Error MeasureCapacity(const Device& device, const Card& card, Kernel& kerne
     } else {
       int blocks = 0;
       JAXRNN_CALL(driver, cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks, kernel.function,
-                  layout.threads, size_t(layout.SharedBytes(tiles)));
+                  kThreads, size_t(layout.SharedBytes(tiles)));
       teams = blocks * card.multiprocessors / layout.blocks;
     }
   }
@@ -118,8 +118,8 @@ ffi::Error LaunchStep(const Device& device, Cell cell, bool linear, Format forma
   Function function = nullptr;
   JAXRNN_TRY(device.Load(StepProgram(cell, linear, format), function));
   const unsigned blocks =
-      std::min(kMaxBlocks, CeilDiv<Index>(arguments.rows * arguments.hidden, kStepThreads));
-  const LaunchConfig config{{blocks, 1, 1}, {kStepThreads, 1, 1}, 0, device.stream(), nullptr, 0};
+      std::min(kMaxBlocks, CeilDiv<Index>(arguments.rows * arguments.hidden, kThreads));
+  const LaunchConfig config{{blocks, 1, 1}, {kThreads, 1, 1}, 0, device.stream(), nullptr, 0};
   void* parameters[] = {&arguments};
   JAXRNN_CALL(device.driver(), cuLaunchKernelEx, &config, function, parameters, nullptr);
   return ffi::Error::Success();

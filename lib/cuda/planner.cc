@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <optional>
-#include <utility>
+#include <tuple>
 
 namespace jaxrnn::cuda {
 namespace {
@@ -19,10 +19,9 @@ int LargestCluster(const Card& card) {
 // but more partial sums to hand over.
 int ProductCost(const Plan& plan) {
   const Layout layout(plan);
-  const int warps = layout.threads / kWarp;
   const bool sends_sums = plan.variant.kind == Kind::kAdjoint && plan.route != Route::kBlock;
-  const int mma = layout.warp_tiles * layout.warp_chunks * std::max(warps * 4, 32);
-  const int reads = warps * (4 * layout.warp_chunks + 8 * layout.shared_fragments);
+  const int mma = layout.warp_tiles * layout.warp_chunks * 32;
+  const int reads = kWarps * (4 * layout.warp_chunks + 8 * layout.shared_fragments);
   return mma + reads + plan.splits * layout.outputs * (sends_sums ? 4 : 1) / 2;
 }
 
@@ -48,11 +47,11 @@ std::optional<Plan> Fit(const Variant& variant, Route route, int units, const Ca
   return best;
 }
 
-// The lower the faster, after the times in docs/cuda.md.
-int Precedence(const Plan& plan) {
-  if (plan.route == Route::kBlock) return plan.units <= 64 ? 0 : 2;
-  if (Layout(plan).shared_fragments == 0) return plan.route == Route::kCluster ? 1 : 3;
-  return plan.route == Route::kCluster ? 4 : 5;
+// A step costs more on each route than on the one before (docs/cuda.md has the times), and more
+// again if it reads weights from shared memory. Within a tie the order of consideration stands.
+auto Precedence(const Plan& plan) {
+  const int overflow = Layout(plan).shared_fragments;
+  return std::tuple(overflow > 0, plan.route, overflow);
 }
 
 }  // namespace
@@ -72,15 +71,12 @@ std::vector<Plan> Plans(const Variant& variant, const Card& card, std::string_vi
     const auto same = [&](const Plan& other) { return NameOf(other) == name; };
     if (std::none_of(plans.begin(), plans.end(), same)) plans.push_back(*plan);
   };
-  consider(Route::kBlock, 128);
+  consider(Route::kBlock, 64);
   // 32 units give each scheduler of a multiprocessor one warp of cell threads.
   for (int units : {32, 40, 48, 56, 64, 24, 16, 8}) consider(Route::kCluster, units);
   for (int units : {32, 24, 16, 8, 40, 48, 56, 64}) consider(Route::kMemory, units);
-  const auto order = [](const Plan& plan) {
-    return std::pair(Precedence(plan), Layout(plan).shared_fragments);
-  };
   std::stable_sort(plans.begin(), plans.end(),
-                   [&](const Plan& a, const Plan& b) { return order(a) < order(b); });
+                   [](const Plan& a, const Plan& b) { return Precedence(a) < Precedence(b); });
   return plans;
 }
 

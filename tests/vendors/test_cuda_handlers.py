@@ -161,3 +161,25 @@ def test_eight_threads_give_the_bits_of_a_serial_run(gpu, monkeypatch):
         got = list(pool.map(lambda n: (together.wait(), work(n))[1], range(8)))
     assert_close(got, [work(n) for n in range(8)], 0)
     assert gpu.double is None or gpu.double["cuModuleLoadData"] == 1
+
+
+SABOTAGES = {
+    "a missing barrier": ("product.h", "/^    SyncBlock();/d"),
+    "an early read of a copy": ("buffers.h", "s/<kPlan.ahead - 1>/<kPlan.ahead>/"),
+    "a stale tag": ("exchange.h", "s|number / 2 % 2|0|"),
+    "a row too many": ("buffers.h", "s/a.batch - first_row_/a.batch - first_row_ + 1/"),
+}
+
+
+@pytest.mark.parametrize("sabotage", SABOTAGES)
+def test_the_card_in_software_notices(sabotage, software_card, double_path, monkeypatch):
+    monkeypatch.setenv("JAXRNN_CUDA_PLAN", "memory")
+    file, edit = SABOTAGES[sabotage]
+    unseen = 500 + list(SABOTAGES).index(sabotage)  # so that nothing comes from the cache
+    twin.pose_as(software_card, twin.H100._replace(architecture=unseen))
+    twin.configure(software_card, double_path, f"sed -i '{edit}' cuda/kernels/{file}")
+    try:
+        with pytest.raises((AssertionError, *ERRORS), match=r"Not equal|cuLaunchKernelEx failed"):
+            assert_close(run(CASE.x, CASE.state), WANT)
+    finally:
+        twin.configure(software_card, double_path)

@@ -8,10 +8,11 @@ import numpy as np
 import oracle
 import pytest
 from cases import CELLS, assert_close, build, case, cast, random_like, score
-from twin import A10, A100, H100, ROUTES
+from twin import A100, H100, ROUTES
 
 import jaxrnn
 
+TYPES = ["bfloat16", "float16", "float32"]
 # Widths that take each route with padding in the last block. Odd ones move single floats.
 WIDTHS = {"block": 20, "cluster": 70, "memory": 44}
 # What rounding the product's operands and the stored values costs, with some room.
@@ -78,14 +79,14 @@ def test_every_cell_sweep_and_route(cell, route, gpu, take):
     take(route)
     c = case(cell, batch=5, steps=6, hidden=WIDTHS[route] + CELLS.index(cell) % 2)
     check(cell, c, "highest", reverse=CELLS.index(cell) in (1, 2))
-    assert gpu.launches() in (None, {route: gpu.double and gpu.double["cuLaunchKernelEx"]})
+    assert gpu.launches() is None or list(gpu.launches()) == [route]
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", TYPES)
 def test_tensor_cores(dtype, route, take):
     take(route)
-    cell = ["lstm", "gru", "tanh"][(ROUTES.index(route) + len(dtype) + dtype.count("3")) % 3]
+    cell = CELLS[(ROUTES.index(route) + TYPES.index(dtype)) % 3]
     check(cell, case(cell, batch=5, steps=5, hidden=WIDTHS[route], dtype=dtype), dtype)
 
 
@@ -102,7 +103,7 @@ def test_a_team_takes_several_tiles_and_several_jobs(route, gpu, take):
 @pytest.mark.parametrize(
     "cell, hidden, grade, card, plan",
     [
-        ("gru", 122, "bfloat16", A10, "block"),  # 512 threads, and weights in shared memory
+        ("gru", 64, "bfloat16", A100, "block"),  # every thread has units
         ("lstm", 280, "float32", H100, "cluster:40"),  # weights in shared memory
         ("tanh", 1024, "bfloat16", A100, "memory"),
         ("gru", 1, "bfloat16", H100, "block"),
@@ -183,7 +184,7 @@ def test_nan_stays_in_its_episode_and_runs_repeat_to_the_bit(route, take):
         np.testing.assert_array_equal(got, want)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", TYPES)
 def test_tiny_and_huge_cotangents_keep_their_range(dtype, take):
     """Rows of very different sizes share a product. A float32 state carries them in and out."""
     take("memory")
@@ -222,7 +223,7 @@ def test_activations_are_accurate_for_any_input(gpu):
     np.testing.assert_allclose(sigmoid, 0.5 + 0.5 * np.tanh(z.astype(float) / 2), atol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_single_steps_to_second_order(cell, dtype, gpu):
     rng = np.random.default_rng(0)

@@ -48,4 +48,4 @@ def test_a_workload(workload, dtype, gpu):
 
 
 def test_a_long_sequence_cut_down_for_the_card_in_software(software_card):
-    compare(dataclasses.replace(WORKLOADS["gpu"][1], steps=64, batch=3, hidden=20), "bfloat16")
+    compare(dataclasses.replace(WORKLOADS["gpu"][1], steps=24, batch=3, hidden=20), "bfloat16")

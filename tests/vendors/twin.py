@@ -40,8 +40,6 @@ class Plan(NamedTuple):
     name: str
     units: int
     blocks: int
-    threads: int
-    shared_fragments: int
     shared_bytes: int
     program: str
 
@@ -58,7 +56,7 @@ def _text(function, *args):
 def plans(double, cell, kind, format, hidden, card, only=""):
     variant = (ctypes.c_int * 4)(CELLS.index(cell), KINDS.index(kind), FORMATS.index(format), hidden)
     lines = _text(double.library.probe_plans, variant, (ctypes.c_int * 3)(*card), only.encode())
-    rows = (line.split(" ", 6) for line in lines.split("\v")[:-1])
+    rows = (line.split(" ", 4) for line in lines.split("\v")[:-1])
     return [Plan(name, *map(int, numbers), program) for name, *numbers, program in rows]
 
 
@@ -81,15 +79,16 @@ def _load_nvrtc():
                 ctypes.CDLL(str(library))
 
 
-def configure(double, double_path):
-    """Kernels compiled for the host stay beside the double, whose name has its sources' hash."""
+def configure(double, double_path, sabotage="true"):
+    """Kernels compiled for the host are kept beside the double. `sabotage` edits their source."""
     cache = double_path.parent / "kernels"
     cache.mkdir(exist_ok=True)
     twin = hashlib.sha256(b"".join((HERE / f"card/{n}.h").read_bytes() for n in ("card", "device")))
-    options = "-shared -fPIC -O1 -fno-strict-aliasing -Wno-unknown-pragmas -Werror -I ."
+    options = "-shared -fPIC -Wno-unknown-pragmas -Werror -I ."
     options += f" -DTWIN_{twin.hexdigest()} kernel.cc -o kernel.so"
     command = ["env", "-u", "LD_PRELOAD", *COMPILER, *options.split(), "-I", HERE, double_path]
-    double.library.twin_configure(shlex.join(map(str, command)).encode(), bytes(cache))
+    script = f"{sabotage} && {shlex.join(map(str, command))}"
+    double.library.twin_configure(script.encode(), bytes(cache))
 
 
 def pose_as(double, card):

@@ -49,7 +49,7 @@ struct ClusterExchange {
   }
 
   JAXRNN_INLINE const Packet* Receive(Message message) const {
-    if (ThreadIndex() == kLayout.threads - 1) {
+    if (ThreadIndex() == kThreads - 1) {
       Expect(BarrierOf(message), kLayout.message * kPacketBytes);
     }
     while (!HasEnded(BarrierOf(message), message.Lap())) {
@@ -82,7 +82,7 @@ struct MemoryExchange {
 
   // The caller has passed a `SyncBlock` since it read the last message.
   JAXRNN_INLINE const Packet* Receive(Message message) const {
-    constexpr int kEach = CeilDiv(kLayout.message, kLayout.threads);
+    constexpr int kEach = CeilDiv(kLayout.message, kThreads);
     const Packet* from = Mailbox(message, Rank()) + ThreadIndex();
     Packet packets[kEach];
     for (unsigned stale = 1; stale & 1;) {
@@ -90,14 +90,14 @@ struct MemoryExchange {
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
         if (!HasPacket(i)) continue;
-        packets[i] = Poll(from + i * kLayout.threads);
+        packets[i] = Poll(from + i * kThreads);
         stale |= (packets[i].word[0] ^ message.Lap()) | (packets[i].word[2] ^ message.Lap());
       }
     }
     Packet* inbox = SharedMemory() + kLayout.inbox_at;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (HasPacket(i)) inbox[i * kLayout.threads + ThreadIndex()] = Tagged(packets[i], 0);
+      if (HasPacket(i)) inbox[i * kThreads + ThreadIndex()] = Tagged(packets[i], 0);
     }
     SyncBlock();
     return inbox;
@@ -107,8 +107,8 @@ struct MemoryExchange {
 
  private:
   static JAXRNN_INLINE bool HasPacket(int i) {
-    return i < kLayout.message / kLayout.threads ||
-           ThreadIndex() < kLayout.message % kLayout.threads;
+    return i < kLayout.message / kThreads ||
+           ThreadIndex() < kLayout.message % kThreads;
   }
 
   static JAXRNN_INLINE Packet Tagged(const Packet& packet, unsigned tag) {

@@ -27,7 +27,7 @@ class Matrix {
     }
 #pragma unroll 1
     for (int i = 0; i < 2 * kLayout.shared_fragments; ++i) {
-      Overflow()[i * kLayout.threads] = LoadPacket(w_hh, kLayout.held_fragments + i / 2, i % 2);
+      Overflow()[i * kThreads] = LoadPacket(w_hh, kLayout.held_fragments + i / 2, i % 2);
     }
   }
 
@@ -48,7 +48,7 @@ class Matrix {
   static constexpr int kTiles = kLayout.warp_tiles, kChunks = kLayout.warp_chunks;
   static constexpr int kColumns = kGates * kHidden;
   static constexpr bool kHasPadding =
-      kLayout.threads / kWarp / kPlan.splits * kTiles * kTileOutputs != kLayout.outputs;
+      kWarps / kPlan.splits * kTiles * kTileOutputs != kLayout.outputs;
 
   static JAXRNN_INLINE int Split() { return unsigned(Warp()) % kPlan.splits; }
 
@@ -63,7 +63,7 @@ class Matrix {
 
   JAXRNN_INLINE Packet Fragment(int tile, int chunk, int half) const {
     const int i = tile * kChunks + chunk, beyond = i - kLayout.held_fragments;
-    return beyond < 0 ? held_[i][half] : Overflow()[(2 * beyond + half) * kLayout.threads];
+    return beyond < 0 ? held_[i][half] : Overflow()[(2 * beyond + half) * kThreads];
   }
 
   // A block has every row of w_hh, and its own units' columns of each gate. The rest is zero.

@@ -12,7 +12,7 @@ enum class Format { kBf16, kF16, kTf32, kF32 };
 // How the blocks of a team hand each other a step's results.
 enum class Route { kBlock, kCluster, kMemory };
 
-constexpr int kWarp = 32;
+constexpr int kWarp = 32, kWarps = 8, kThreads = kWarp * kWarps;  // of a block
 constexpr int kTileRows = 8;      // batch rows in one tensor-core product
 constexpr int kTileOutputs = 16;  // and the sums that it gives for each
 constexpr int kMaxTiles = 4;      // tiles of rows that a team takes in turn, to hide its exchange
@@ -38,7 +38,7 @@ struct Variant {
 struct Plan {
   Variant variant;
   Route route;
-  int units;   // a multiple of 8
+  int units;   // a multiple of 8, up to 64
   int splits;  // how many warps share each sum
   int ahead;   // how many turns early a load from device memory starts
 };
@@ -53,15 +53,13 @@ struct Layout {
         v.format == Format::kBf16 || (v.format == Format::kF16 && v.kind == Kind::kForward);
     blocks = CeilDiv(v.hidden, plan.units);
     cell_threads = plan.units / 2 * kTileRows;
-    threads = cell_threads > 256 ? 512 : 256;
     per_packet = narrow ? 8 : 4;
 
     outputs = (gathers ? gates : blocks) * plan.units;
     depth = (gathers ? blocks : gates) * plan.units;
-    warp_tiles = CeilDiv(CeilDiv(outputs, kTileOutputs), threads / kWarp / plan.splits);
+    warp_tiles = CeilDiv(CeilDiv(outputs, kTileOutputs), kWarps / plan.splits);
     warp_chunks = CeilDiv(CeilDiv(depth, 4 * per_packet), plan.splits);
-    // A fragment takes 8 registers, of the 255 or 128 that a thread can have.
-    const int fragments = warp_tiles * warp_chunks, room = threads == 256 ? 16 : 4;
+    const int fragments = warp_tiles * warp_chunks, room = 16;  // half of a thread's registers
     held_fragments = fragments < room ? fragments : room;
     shared_fragments = fragments - held_fragments;
 
@@ -73,7 +71,7 @@ struct Layout {
     streams = v.kind == Kind::kForward ? gates + 1 : gates == 1 ? 4 : 13;
 
     weights_at = kMaxTiles;  // after two barriers for each tile
-    handoffs_at = weights_at + 2 * shared_fragments * threads;
+    handoffs_at = weights_at + 2 * shared_fragments * kThreads;
     feed_at = handoffs_at + 2 * handoff;
     inbox_at = feed_at + plan.ahead * streams * cell_threads / 2;
     tiles_at = inbox_at + (plan.route == Route::kMemory ? inbox : 0);
@@ -85,7 +83,7 @@ struct Layout {
     return kPacketBytes * (tiles_at + tiles * per_tile);
   }
 
-  int blocks = 0, threads = 0;
+  int blocks = 0;
   int cell_threads = 0;  // each has two units of one row; the other threads only multiply
   int per_packet = 0;    // numbers of the product's operand type
 
@@ -126,8 +124,6 @@ constexpr void ForEachOptional(Arguments& a, Visit visit) {
   visit(0, a.in.z), visit(1, a.in.q), visit(2, a.in.h), visit(3, a.in.c);
   visit(4, a.out.z), visit(5, a.out.q), visit(6, a.out.h), visit(7, a.out.c), visit(8, a.out.gates);
 }
-
-constexpr int kStepThreads = 256;
 
 // Of single_step.h. The values of h and c are their cotangents.
 struct StepArguments {

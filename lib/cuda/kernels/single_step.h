@@ -86,9 +86,9 @@ JAXRNN_INLINE void StepElement(const StepArguments& a, const Element& at) {
   at.Write(a.results.previous, kIsLstm ? pulled.c : pulled.h);
 }
 
-JAXRNN_KERNEL(kStepThreads) jaxrnn_kernel(const StepArguments a) {
-  const Index stride = Index{BlockCount()} * kStepThreads;
-  for (Index i = Index{BlockIndex()} * kStepThreads + ThreadIndex(); i < a.rows * a.hidden;
+JAXRNN_KERNEL(kThreads) jaxrnn_kernel(const StepArguments a) {
+  const Index stride = Index{BlockCount()} * kThreads;
+  for (Index i = Index{BlockIndex()} * kThreads + ThreadIndex(); i < a.rows * a.hidden;
        i += stride) {
     StepElement(a, {i / a.hidden, i % a.hidden, a.hidden});
   }

@@ -66,7 +66,7 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
   step.Close(a, job);
 }
 
-JAXRNN_KERNEL(kLayout.threads) jaxrnn_kernel(Arguments a) {
+JAXRNN_KERNEL(kThreads) jaxrnn_kernel(Arguments a) {
   ForEachOptional(a, [](int bit, void*& buffer) {
     if (kPlan.variant.absent >> bit & 1) {
       buffer = nullptr;
@@ -78,7 +78,7 @@ JAXRNN_KERNEL(kLayout.threads) jaxrnn_kernel(Arguments a) {
   // Padding and absent flags are read as these zeros.
   const int end = kLayout.tiles_at + TileCount(a) * kLayout.per_tile;
 #pragma unroll 1
-  for (int i = kLayout.handoffs_at + ThreadIndex(); i < end; i += kLayout.threads) {
+  for (int i = kLayout.handoffs_at + ThreadIndex(); i < end; i += kThreads) {
     SharedMemory()[i] = {};
   }
   TeamProduct product(a);

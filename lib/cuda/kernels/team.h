@@ -24,7 +24,7 @@ JAXRNN_INLINE int TeamCount() { return unsigned(BlockCount()) / kLayout.blocks; 
 
 // The same for a whole warp.
 JAXRNN_INLINE bool IsCellThread() {
-  return kLayout.cell_threads == kLayout.threads || ThreadIndex() < kLayout.cell_threads;
+  return kLayout.cell_threads == kThreads || ThreadIndex() < kLayout.cell_threads;
 }
 
 // A warp has runs of units from two rows, so its loads and stores fill whole sectors.
