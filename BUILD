@@ -54,7 +54,7 @@ cc_library(
 # The CUDA kernels ship as text, which NVRTC compiles at run time.
 genrule(
     name = "cuda_kernel_text",
-    srcs = glob(["lib/cuda/kernels/*.h"]),
+    srcs = ["lib/cell.h"] + glob(["lib/cuda/kernels/*.h"]),
     outs = ["lib/cuda_kernel_text.inc"],
     cmd = "$(location :embed) $@ $(SRCS)",
     tools = [":embed"],

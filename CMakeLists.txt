@@ -22,7 +22,7 @@ include_directories(SYSTEM "${JAXLIB_DIR}/include")
 add_compile_options(-Wall -Wextra)
 
 # NO_EXTRAS turns link-time optimisation off, which would mix the instruction sets' code.
-pybind11_add_module(_jaxrnn NO_EXTRAS lib/module.cc)
+pybind11_add_module(_jaxrnn NO_EXTRAS lib/module.cc lib/step_buffers.cc)
 target_link_libraries(_jaxrnn PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 add_subdirectory(lib/cpu)
 add_subdirectory(lib/cuda)

@@ -34,10 +34,10 @@ def cpu_fault() -> str | None:
     return fault() or module.cpu_fault() or None
 
 
-def cards() -> list[Any]:
-    """NVIDIA's. Asking also makes JAX load its own copy of NVRTC."""
+def cards(platform: str = "cuda") -> list[Any]:
+    """Asking also makes JAX load its own copies of the vendor's libraries, which ours must be."""
     try:
-        return jax.local_devices(backend="cuda")
+        return jax.local_devices(backend=platform)
     except RuntimeError:
         return []
 

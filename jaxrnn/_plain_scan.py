@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxrnn._flags import RESET, SKIP, where_flagged
 from jaxrnn._formula import Formula
-from jaxrnn._manual_axes import vary_alike
+from jaxrnn._mesh_axes import vary_alike
 from jaxrnn._problem import State
 from jaxrnn._weights import Weights
 

@@ -16,11 +16,8 @@ from jax.interpreters import ad, batching, mlir
 from jaxrnn import _cudnn
 from jaxrnn._activation import reference
 from jaxrnn._activation.reference import Function
-from jaxrnn._batch_axes import sharding_attributes
-from jaxrnn._manual_axes import vary_alike
+from jaxrnn._mesh_axes import device_count, placed_alike, sharding_attributes
 from jaxrnn._primitives import new_primitive
-from jaxrnn._steps.primitives import _sharded_alike
-from jaxrnn._sweeps.partitioning import device_count
 from jaxrnn._vendor import lowering
 
 PIECE = 2**30  # elements in one call of cuDNN, whose tensors must have under 2**31
@@ -32,7 +29,7 @@ def forward(function: Function, x: jax.Array) -> jax.Array:
 
 def backward(function: Function, *operands: jax.Array) -> jax.Array:
     """Of `x`, `y`, `dy` and any `accumulate`."""
-    return backward_p.bind(*vary_alike(_sharded_alike(operands)), function=function)[0]
+    return backward_p.bind(*placed_alike(operands), function=function)[0]
 
 
 def _result_types(x: Any, *operands: Any, **params: Any) -> list[Any]:

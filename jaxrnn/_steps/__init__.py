@@ -4,9 +4,10 @@ from typing import Any
 
 from jaxrnn._algebra import Arrays
 from jaxrnn._errors import UnsupportedError
+from jaxrnn._mesh_axes import placed_alike
 from jaxrnn._steps import derivatives, lowering, reference
 from jaxrnn._steps.ports import Step
-from jaxrnn._steps.primitives import bind, placed_alike
+from jaxrnn._steps.primitives import bind
 
 __all__ = ["check_implementation", "run"]
 

@@ -8,14 +8,13 @@ import jax
 from jax.interpreters import mlir
 
 from jaxrnn import _native
-from jaxrnn._batch_axes import sharding_attributes
 from jaxrnn._errors import UnsupportedError
+from jaxrnn._mesh_axes import device_count, sharding_attributes
 from jaxrnn._primitives import new_primitive
 from jaxrnn._steps import reference
 from jaxrnn._steps.aliases import Aliases, choose
 from jaxrnn._steps.ports import Step
 from jaxrnn._steps.primitives import PRIMITIVES, result_types
-from jaxrnn._sweeps.partitioning import device_count
 
 # The platforms that have the custom calls, each with why they cannot run, if so. The kernels'
 # name as an implementation is their platform's.
@@ -56,7 +55,7 @@ def lower(platform: str | None, context: Any, *operands: Any, step: Step, aliase
 
 
 def _custom_call(context: Any, *operands: Any, step: Step, aliases: Aliases) -> Any:
-    """Alike on every platform. `lib/cpu/step_buffers.h` gives the signatures."""
+    """Alike on every platform. `lib/step_buffers.h` gives the signatures."""
     prefix = "d" if step.kind == "linear" else ""
     family = "jaxrnn_cuda" if step.implementation == "cuda" else "jaxrnn"
     rank = context.avals_in[0].ndim - 1

@@ -9,7 +9,7 @@ import jax
 from jax.interpreters import batching, partial_eval
 
 from jaxrnn._algebra import Arrays
-from jaxrnn._manual_axes import vary_alike
+from jaxrnn._mesh_axes import placed_alike
 from jaxrnn._primitives import drop_unused_results, new_primitive
 from jaxrnn._steps.ports import BAR, Step
 
@@ -51,28 +51,6 @@ def _what_matters(
 def _call(step: Step, operands: Sequence[jax.Array]) -> list[jax.Array]:
     primitive = forward_p if step.kind == "forward" else linear_p
     return primitive.bind(*placed_alike(operands), step=step)
-
-
-def placed_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """Gives the operands the same mesh axes, whether those are explicit or manual."""
-    return vary_alike(_sharded_alike(operands))
-
-
-def _sharded_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """With explicit mesh axes, an axis that is sharded in any operand is sharded in all."""
-    shardings = [jax.typeof(operand).sharding for operand in operands]
-    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
-    if mesh is None:
-        return list(operands)
-    axes = zip(*(sharding.spec for sharding in shardings), strict=True)
-    spec = jax.P(*(next(filter(None, names), None) for names in axes))
-    common = jax.NamedSharding(mesh, spec)
-    alike = all(sharding == common for sharding in shardings)
-    return list(operands) if alike else _resharded(list(operands), common)
-
-
-# Where no mesh is set, `jit` finds the devices from those operands that are on them.
-_resharded = jax.jit(jax.sharding.reshard, static_argnums=1)
 
 
 def result_types(*operands: Any, step: Step, **_: Any) -> list[Any]:

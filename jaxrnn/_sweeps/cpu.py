@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxrnn._batch_axes import sharding_attributes
+from jaxrnn._mesh_axes import sharding_attributes
 from jaxrnn._sweeps import partitioning, second_order, stages
 from jaxrnn._sweeps.ports import MOVED, PARAMETERS, Sweep, SweepFunction, group_rank
 from jaxrnn._sweeps.primitives import bind

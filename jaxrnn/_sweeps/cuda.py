@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxrnn._algebra import Arrays
-from jaxrnn._batch_axes import sharding_attributes
+from jaxrnn._mesh_axes import sharding_attributes
 from jaxrnn._sweeps import partitioning, second_order, stages
 from jaxrnn._sweeps.ports import (
     PARAMETERS,

@@ -14,18 +14,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn._algebra import Arrays
+from jaxrnn._mesh_axes import device_count
 from jaxrnn._sweeps.ports import PARAMETERS, SEQUENCES, Sweep, SweepFunction, group_rank, stem
 from jaxrnn._sweeps.primitives import bind
-
-
-def device_count(context: Any) -> int:
-    """Over how many devices XLA may still spread the sweep that is being lowered."""
-    if any(jax.export.is_symbolic_dim(n) for aval in context.avals_in for n in aval.shape):
-        return 1
-    mesh = context.avals_in[0].sharding.mesh
-    if mesh.manual_axes:
-        return math.prod(mesh.shape[name] for name in mesh.auto_axes)
-    return getattr(context.module_context.axis_context, "num_devices", 1)
 
 
 def simplification(context: Any, sweep: Sweep) -> SweepFunction | None:

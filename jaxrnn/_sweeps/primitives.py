@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import partial_eval
 
 from jaxrnn._algebra import Arrays
-from jaxrnn._manual_axes import vary_alike
+from jaxrnn._mesh_axes import vary_alike
 from jaxrnn._primitives import drop_unused_results, new_primitive
 from jaxrnn._sweeps.ports import BAR, MOVED, Config, Sweep, result_shape, template
 

@@ -1,5 +1,5 @@
 target_sources(_jaxrnn PRIVATE
-  handlers.cc instruction_sets.cc scratch.cc step_buffers.cc step_handlers.cc steps.cc sweeps.cc
+  handlers.cc instruction_sets.cc scratch.cc step_handlers.cc steps.cc sweeps.cc
   team.cc)
 
 # Compiles the one kernel source for one vector width and register count.

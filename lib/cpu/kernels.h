@@ -6,9 +6,10 @@
 
 #include <cstdint>
 
+#include "cell.h"
+
 namespace jaxrnn::cpu {
 
-enum class Cell { kLstm, kGru, kTanh, kRelu };
 inline constexpr int kCellCount = 4;
 
 // Element (i, j) lies at data[i * row_stride + j * column_stride]. One of the strides is 1.

@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "cpu/instruction_sets.h"
-#include "cpu/step_buffers.h"
 #include "cpu/steps.h"
+#include "step_buffers.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxrnn::cpu {

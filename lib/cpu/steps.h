@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "cpu/kernels.h"
-#include "cpu/step_buffers.h"
 #include "cpu/team.h"
+#include "step_buffers.h"
 
 namespace jaxrnn::cpu {
 

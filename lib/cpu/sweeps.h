@@ -34,10 +34,6 @@ enum Name {
 inline constexpr int8_t kSkip = 1;
 inline constexpr int8_t kReset = 2;
 
-constexpr int64_t GateCount(Cell cell) {
-  return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1;
-}
-
 struct Sizes {
   int64_t groups;
   int64_t steps;

@@ -6,7 +6,10 @@ from pathlib import Path
 
 def main() -> None:
     output, *headers = map(Path, sys.argv[1:])
-    entries = (f'{{"cuda/kernels/{h.name}", R"text({h.read_text()})text"}},\n' for h in headers)
+    entries = (
+        f'{{"{header.as_posix().rpartition("lib/")[2]}", R"text({header.read_text()})text"}},\n'
+        for header in headers
+    )
     output.write_text("".join(entries))
 
 

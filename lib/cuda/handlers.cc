@@ -1,8 +1,8 @@
 #include "cuda/handlers.h"
 
-#include "cpu/step_buffers.h"
 #include "cuda/launcher.h"
 #include "cuda/sweep_call.h"
+#include "step_buffers.h"
 
 namespace jaxrnn::cuda {
 namespace {
@@ -47,17 +47,15 @@ XLA_FFI_Error* SweepEntry(XLA_FFI_CallFrame* frame) {
 template <Cell cell, bool linear>
 ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                 std::string_view operands, std::string_view results) {
-  using Buffers = cpu::StepBuffers;
-  const auto step = cpu::ReadStepBuffers(cell == Cell::kLstm ? cpu::Cell::kLstm : cpu::Cell::kGru,
-                                         linear, args, rets, operands, results);
+  const auto step = ReadStepBuffers(cell, linear, args, rets, operands, results);
   if (step.has_error()) return step.error();
   if (step->type == ffi::F64) return vendor::Invalid("z must not be float64 on a card");
   if (step->rows == 0 || step->hidden == 0) return ffi::Error::Success();
   const auto by_name = [](const auto& inputs, const auto& states) {
     const auto at = [](const void* buffer) { return const_cast<void*>(buffer); };
-    return decltype(StepArguments::values){at(inputs[Buffers::kZ]), at(inputs[Buffers::kQ]),
-                                           at(inputs[Buffers::kPrev]), at(states[Buffers::kH]),
-                                           at(states[Buffers::kC])};
+    return decltype(StepArguments::values){
+        at(inputs[StepBuffers::kZ]), at(inputs[StepBuffers::kQ]), at(inputs[StepBuffers::kPrev]),
+        at(states[StepBuffers::kH]), at(states[StepBuffers::kC])};
   };
   const Format format = step->type == ffi::BF16  ? Format::kBf16
                         : step->type == ffi::F16 ? Format::kF16

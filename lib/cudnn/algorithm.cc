@@ -36,7 +36,7 @@ ffi::Error Trial(Device& device, Plan plan, Algorithm algorithm, bool allow_tf32
   for (void** memory : {&zeros, &y, &h, &c, &dx}) JAXRNN_TRY(device.Allocate(bytes, *memory));
   JAXRNN_TRY(device.api().Zero(zeros, bytes, device.stream()));
   const void* c0 = zeros;
-  if (stack.cell != vendor::Cell::kLstm) c0 = c = nullptr;
+  if (stack.cell != Cell::kLstm) c0 = c = nullptr;
   if (!plan.training) return network.Forward({w, zeros, zeros, c0, y, h, c, nullptr});
 
   JAXRNN_TRY(device.Allocate(network.reserve_bytes(), reserve));

@@ -1,5 +1,5 @@
 // The few parts of cuDNN and of the CUDA driver that we use, declared here so that the build needs
-// no toolkit. tests/vendors holds every function, and every constant by the name in its comment,
+// no toolkit. tests/gpu holds every function, and every constant by the name in its comment,
 // against the real headers.
 #pragma once
 

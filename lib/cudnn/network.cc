@@ -8,7 +8,6 @@
 namespace jaxrnn::cudnn {
 namespace {
 
-using vendor::Cell;
 using vendor::Stack;
 
 // cuDNN reads the lengths from the descriptors, and fails if a copy on the device disagrees.

@@ -1,5 +1,5 @@
 // The few parts of MIOpen and of the HIP runtime that we use, declared here so that the build needs
-// no ROCm. tests/vendors holds every function, and every constant by the name in its comment,
+// no ROCm. tests/gpu holds every function, and every constant by the name in its comment,
 // against the real headers.
 #pragma once
 

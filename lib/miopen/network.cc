@@ -8,7 +8,6 @@
 namespace jaxrnn::miopen {
 namespace {
 
-using vendor::Cell;
 using vendor::Stack;
 
 // MIOpen indexes its buffers with `int`, and does not check that they fit.

@@ -1,11 +1,12 @@
 // What the host and the kernels agree on. NVRTC reads this folder, so it includes no library.
 #pragma once
 
+#include "cell.h"
+
 namespace jaxrnn::cuda {
 
 using Index = long long;
 
-enum class Cell { kLstm, kGru, kTanh, kRelu };
 enum class Kind { kForward, kTangent, kAdjoint };
 // The types of the buffers and of the product; numbers.h has the table.
 enum class Format { kBf16, kF16, kTf32, kF32 };
@@ -17,8 +18,6 @@ constexpr int kTileRows = 8;      // batch rows in one tensor-core product
 constexpr int kTileOutputs = 16;  // and the sums that it gives for each
 constexpr int kMaxTiles = 4;      // tiles of rows that a team takes in turn, to hide its exchange
 constexpr int kPacketBytes = 16;
-
-constexpr int GateCount(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
 
 template <typename T>
 constexpr T CeilDiv(T a, T b) {

@@ -59,7 +59,9 @@ def test_the_format_follows_the_type_and_the_precision(dtype, hidden, precision,
 def test_saved_gates_go_from_kernel_to_kernel_in_sixteen_bits(software_card):
     c = case("lstm", hidden=20, dtype="bfloat16")
     program = jax.jit(jax.grad(loss)).lower(c.rnn, c.x).compile().as_text()
-    (gates,) = re.findall(r"(%\S+) = f16\[5,3,80\]\S* (?:get-tuple-element|convert|fusion)", program)
+    (gates,) = re.findall(
+        r"(%\S+) = f16\[5,3,80\]\S* (?:get-tuple-element|convert|fusion)", program
+    )
     assert re.search(re.escape(gates) + r"[,)].*jaxrnn_cuda_adjoint_v1", program)
 
 
@@ -80,7 +82,7 @@ def test_naming_it_never_falls_back(options, reason):
 
 @pytest.fixture
 def with_a_card(monkeypatch):
-    monkeypatch.setattr(_native, "cards", lambda: [types.SimpleNamespace(local_hardware_id=0)])
+    monkeypatch.setattr(_native, "cards", lambda *_: [types.SimpleNamespace(local_hardware_id=0)])
     monkeypatch.setattr(_native, "cuda_fault", lambda: None)
     monkeypatch.setattr(_native, "cuda_obstacle", lambda *_: None)
 
@@ -91,8 +93,7 @@ def test_until_a_card_has_run_them_the_kernels_serve_only_when_named(with_a_card
     assert "custom_call @jaxrnn" not in step
 
 
-def test_once_promoted_one_trace_takes_each_platforms_kernels(with_a_card, promoted, monkeypatch):
-    monkeypatch.setattr(_native.module, "cuda_fault", lambda: "")
+def test_once_promoted_one_trace_takes_each_platforms_kernels(with_a_card, promoted):
     c = case("gru", dtype="bfloat16", hidden=8)
     traced = jax.jit(jax.grad(functools.partial(penalty, implementation=None))).trace(c.rnn, c.x)
     for platform, family in (("cuda", "cuda"), ("cpu", "gru")):

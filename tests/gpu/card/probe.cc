@@ -23,7 +23,7 @@ EXPORT const char* probe_plans(const int* variant, const int* card, const char* 
   for (const Plan& plan : Plans(v, {card[0], card[1], card[2], true}, only)) {
     const Layout layout(plan);
     lines += jaxrnn::vendor::Concat(NameOf(plan), " ", plan.units, " ", layout.blocks, " ",
-                                    
+
                                     layout.SharedBytes(1), " ", SweepProgram(plan), "\v");
   }
   return Lasting(lines);

@@ -38,7 +38,7 @@ def random_flags(c):
 
 
 def check(cell, c, grade, reverse=False, tangents=True):
-    """Values and both first derivatives, with NaN at skipped steps in `x` and in `y`'s cotangent."""
+    """Values and both first derivatives, with NaN at skipped steps of `x` and `y`'s cotangent."""
     real, resets = random_flags(c)
     options = {"mask": real, "resets": resets, "implementation": "cuda"}
     options["precision"] = "highest" if grade == "highest" else None

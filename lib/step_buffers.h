@@ -1,4 +1,4 @@
-// The buffers of a single step's custom call. Nothing here depends on the platform.
+// The buffers of a single step's custom call. They are alike on every platform.
 //
 // jaxrnn/_steps/ports.py gives their meaning. With `prev` for c_prev or h_prev, and q only in a
 // GRU and c only in an LSTM, the names are
@@ -15,10 +15,10 @@
 #include <cstdint>
 #include <string_view>
 
-#include "cpu/kernels.h"
+#include "cell.h"
 #include "xla/ffi/api/ffi.h"
 
-namespace jaxrnn::cpu {
+namespace jaxrnn {
 
 // An absent buffer is null: zeros as an operand, and unwanted as a result.
 struct StepBuffers {
@@ -35,7 +35,7 @@ struct StepBuffers {
   std::array<void*, kNameCount> results;
 
   // The last axis of a buffer, in multiples of `hidden`.
-  int64_t Parts(int name) const { return name > kQ ? 1 : cell == Cell::kLstm ? 4 : 3; }
+  int64_t Parts(int name) const { return name > kQ ? 1 : GateCount(cell); }
 };
 
 // Names and checks every buffer. `cell` is an LSTM or a GRU.
@@ -43,4 +43,4 @@ xla::ffi::ErrorOr<StepBuffers> ReadStepBuffers(Cell cell, bool linear, xla::ffi:
                                                xla::ffi::RemainingRets rets,
                                                std::string_view operands, std::string_view results);
 
-}  // namespace jaxrnn::cpu
+}  // namespace jaxrnn

@@ -53,8 +53,7 @@ def test_a_missing_or_old_library(
     assert fresh["dlopen"] == 0
     faults = {f"{name}_fault": lambda: fresh.fault(name)}
     monkeypatch.setattr(_native, "module", types.SimpleNamespace(**faults))
-    cpus = jax.devices("cpu")
-    monkeypatch.setattr(jax, "devices", lambda platform=None: cpus)  # as if there were a card
+    monkeypatch.setattr(_native, "cards", lambda platform: [platform])  # as if there were one
 
     fresh[setting] = value
     with pytest.raises(jaxrnn.UnsupportedError, match=f"'{name}'.*{message}"):

@@ -54,14 +54,18 @@ def _text(function, *args):
 
 
 def plans(double, cell, kind, format, hidden, card, only=""):
-    variant = (ctypes.c_int * 4)(CELLS.index(cell), KINDS.index(kind), FORMATS.index(format), hidden)
+    variant = (ctypes.c_int * 4)(
+        CELLS.index(cell), KINDS.index(kind), FORMATS.index(format), hidden
+    )
     lines = _text(double.library.probe_plans, variant, (ctypes.c_int * 3)(*card), only.encode())
     rows = (line.split(" ", 4) for line in lines.split("\v")[:-1])
     return [Plan(name, *map(int, numbers), program) for name, *numbers, program in rows]
 
 
 def step_program(double, cell, linear, format):
-    return _text(double.library.probe_step_program, CELLS.index(cell), linear, FORMATS.index(format))
+    return _text(
+        double.library.probe_step_program, CELLS.index(cell), linear, FORMATS.index(format)
+    )
 
 
 def compile_with_nvrtc(double, program, architecture):

@@ -30,12 +30,13 @@ def compare(vendor, folders):
     compile_source(source, "-fsyntax-only", *options)
 
 
-def test_cudnn():
-    headers = "cudnn.h", "cuda.h", "cuda_runtime_api.h", "crt/host_defines.h"
+@pytest.mark.parametrize("library, header", [("cudnn", "cudnn.h"), ("cuda", "nvrtc.h")])
+def test_nvidia(library, header):
+    headers = header, "cuda.h", "cuda_runtime_api.h", "crt/host_defines.h"
     usual = [folder for path in sys.path for folder in Path(path).glob("nvidia/*/include")]
     usual.append(Path("/usr/local/cuda/include"))
     give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-    compare("cudnn", find(headers, "JAXRNN_NVIDIA_INCLUDE", usual, give_up))
+    compare(library, find(headers, "JAXRNN_NVIDIA_INCLUDE", usual, give_up))
 
 
 def test_miopen(tmp_path):

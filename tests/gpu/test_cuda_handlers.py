@@ -34,7 +34,9 @@ def direct(target="jaxrnn_cuda_forward_v1", results=None, cell="tanh", format="f
     types = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in results.values()]
     names = {"operands": " ".join(operands), "results": " ".join(results)}
     call = jax.ffi.ffi_call(target, types)
-    return jax.device_get(call(*operands.values(), cell=cell, format=format, reverse=False, **names))
+    return jax.device_get(
+        call(*operands.values(), cell=cell, format=format, reverse=False, **names)
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def fresh(software_card, double_path, tmp_path, monkeypatch):
         miopen_fault=lambda: "absent",
     )
     monkeypatch.setattr(_native, "module", module)
-    monkeypatch.setattr(_native, "cards", lambda: [types.SimpleNamespace(local_hardware_id=0)])
+    monkeypatch.setattr(_native, "cards", lambda *_: [types.SimpleNamespace(local_hardware_id=0)])
     return fresh
 
 

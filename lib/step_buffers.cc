@@ -1,10 +1,10 @@
-#include "cpu/step_buffers.h"
+#include "step_buffers.h"
 
 #include <string>
 
 #include "buffers.h"
 
-namespace jaxrnn::cpu {
+namespace jaxrnn {
 namespace {
 
 using namespace buffers;
@@ -91,4 +91,4 @@ ffi::ErrorOr<StepBuffers> ReadStepBuffers(Cell cell, bool linear, ffi::Remaining
   return step;
 }
 
-}  // namespace jaxrnn::cpu
+}  // namespace jaxrnn

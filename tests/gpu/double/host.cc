@@ -1,12 +1,16 @@
 // Stands in for the dynamic loader and for XLA's GPU runtime, so that the shipped handlers run
 // unchanged under XLA's CPU runtime.
+#include "host.h"
+
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
 #include <utility>
 
+#include "cuda/handlers.h"
 #include "cudnn/handlers.h"
 #include "ledger.h"
 #include "miopen/handlers.h"
@@ -16,10 +20,12 @@ using fake::Lock;
 
 #undef dlopen
 void* FakeDlopen(const char* soname, int flags) {
+  if (fake::wants_real_libraries) return dlopen(soname, flags);
   Lock lock(fake::mutex);
   ++ledger["dlopen"];
-  const std::string name = soname;
-  const bool known = name == "libcuda.so.1" || name == "libcudnn.so.9" || name == "libMIOpen.so.1";
+  const std::string name = std::strncmp(soname, "libnvrtc", 8) == 0 ? "libnvrtc" : soname;
+  const bool known = name == "libcuda.so.1" || name == "libnvrtc" || name == "libcudnn.so.9" ||
+                     name == "libMIOpen.so.1";
   const bool present = known && !ledger["no " + name];
   Dl_info self;
   dladdr(reinterpret_cast<void*>(&FakeDlopen), &self);
@@ -43,6 +49,7 @@ XLA_FFI_Error* Allocate(XLA_FFI_DeviceMemory_Allocate_Args* args) {
   // All bits set is NaN in every type.
   args->data = std::memset(std::malloc(args->size), 0xff, args->size);
   ++ledger["live allocations"];
+  fake::reachable.push_back({args->data, args->size, true});
   return nullptr;
 }
 
@@ -65,28 +72,33 @@ XLA_FFI_Error* GetDevice(XLA_FFI_DeviceOrdinal_Get_Args* args) {
   return nullptr;
 }
 
-bool IsAnOperand(const XLA_FFI_CallFrame& frame, const void* data) {
-  for (int64_t n = 0; n < frame.args.size; ++n) {
-    if (static_cast<XLA_FFI_Buffer*>(frame.args.args[n])->data == data) return true;
-  }
-  return false;
+fake::Region RegionOf(void* entry, bool writable) {
+  const auto& buffer = *static_cast<XLA_FFI_Buffer*>(entry);
+  size_t bytes = xla::ffi::ByteWidth(static_cast<xla::ffi::DataType>(buffer.dtype));
+  for (int64_t axis = 0; axis < buffer.rank; ++axis) bytes *= buffer.dims[axis];
+  return {buffer.data, bytes, writable};
 }
 
-// XLA's results start out with whatever the memory held.
-void SpoilResults(const XLA_FFI_CallFrame& frame) {
-  if (Lock lock(fake::mutex); ledger["ends_only"]) return;
+// Notes the call's buffers, and spoils its results: XLA's start out with whatever the memory held.
+void PrepareBuffers(const XLA_FFI_CallFrame& frame) {
+  std::vector<fake::Region>& regions = fake::reachable = {};
+  for (int64_t n = 0; n < frame.args.size; ++n)
+    regions.push_back(RegionOf(frame.args.args[n], false));
+  const bool spoils = (Lock{fake::mutex}, !ledger["ends_only"]);
   for (int64_t n = 0; n < frame.rets.size; ++n) {
-    const auto& result = *static_cast<XLA_FFI_Buffer*>(frame.rets.rets[n]);
-    if (IsAnOperand(frame, result.data)) continue;
-    size_t bytes = xla::ffi::ByteWidth(static_cast<xla::ffi::DataType>(result.dtype));
-    for (int64_t axis = 0; axis < result.rank; ++axis) bytes *= result.dims[axis];
-    if (bytes > 0) std::memset(result.data, 0xff, bytes);
+    const fake::Region result = RegionOf(frame.rets.rets[n], true);
+    const auto is_aliased = [&](const fake::Region& other) { return other.first == result.first; };
+    if (spoils && result.bytes > 0 && std::none_of(regions.begin(), regions.end(), is_aliased)) {
+      std::memset(result.first, 0xff, result.bytes);
+    }
+    regions.push_back(result);
   }
 }
 
 jaxrnn::Registrations AllHandlers() {
   jaxrnn::Registrations all = jaxrnn::cudnn::Handlers();
   for (const auto& registration : jaxrnn::miopen::Handlers()) all.push_back(registration);
+  for (const auto& registration : jaxrnn::cuda::Handlers()) all.push_back(registration);
   return all;
 }
 
@@ -102,14 +114,19 @@ XLA_FFI_Error* OnHost(XLA_FFI_CallFrame* real_frame) {
   api.XLA_FFI_DeviceOrdinal_Get = GetDevice;
   XLA_FFI_CallFrame frame = *real_frame;
   frame.api = &api;
-  SpoilResults(frame);
+  PrepareBuffers(frame);
   return handler(&frame);
+}
+
+template <size_t... indices>
+auto Wrappers(std::index_sequence<indices...>) {
+  return std::array{OnHost<indices>...};
 }
 
 }  // namespace
 
 EXPORT XLA_FFI_Handler* fake_handler(const char* target) {
-  const std::array wrappers = {OnHost<0>, OnHost<1>, OnHost<2>, OnHost<3>, OnHost<4>, OnHost<5>};
+  const auto wrappers = Wrappers(std::make_index_sequence<16>());
   const jaxrnn::Registrations all = AllHandlers();
   for (size_t n = 0; n < all.size(); ++n) {
     if (all[n].target == target) return wrappers.at(n);
@@ -119,7 +136,10 @@ EXPORT XLA_FFI_Handler* fake_handler(const char* target) {
 
 EXPORT const char* fake_fault(const char* vendor) {
   static std::string fault;
-  fault = std::string(vendor) == "cudnn" ? jaxrnn::cudnn::Fault() : jaxrnn::miopen::Fault();
+  const std::string name = vendor;
+  fault = name == "cuda"    ? jaxrnn::cuda::Fault()
+          : name == "cudnn" ? jaxrnn::cudnn::Fault()
+                            : jaxrnn::miopen::Fault();
   return fault.c_str();
 }
 

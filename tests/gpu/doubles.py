@@ -7,6 +7,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,11 +40,27 @@ def compile_source(source, *options):
     assert result.returncode == 0, result.stderr
 
 
+def _unit(sources):
+    return "".join(f'#include "{path}"\n' for path in sources)
+
+
 def build(cache):
     """The path of the doubles, compiled only if a source, a flag or jaxlib has changed."""
-    folders = LIB / "cudnn", LIB / "miopen", LIB / "vendor", HERE / "double"
-    files = [path for folder in folders for path in sorted(folder.iterdir())]
-    files += [LIB / "buffers.h", LIB / "registration.h", Path(__file__)]
+    folders = (
+        LIB / "cudnn",
+        LIB / "miopen",
+        LIB / "vendor",
+        LIB / "cuda",
+        HERE / "double",
+        HERE / "card",
+    )
+    files = [
+        path
+        for folder in folders
+        for path in sorted(folder.rglob("*"))
+        if path.suffix in (".h", ".cc")
+    ]
+    files += [*sorted(LIB.glob("*.h")), LIB / "step_buffers.cc", Path(__file__)]
     digest = hashlib.sha256(repr((COMPILER, jax.__version__)).encode())
     for path in files:
         digest.update(path.read_bytes())
@@ -51,18 +68,23 @@ def build(cache):
     with open(cache / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # against other pytest workers
         if not library.exists():
-            # One translation unit parses XLA's headers once.
-            sources = [HERE / "double/loader.h", *(path for path in files if path.suffix == ".cc")]
-            unit = "".join(f'#include "{path}"\n' for path in sources)
+            kernels = LIB / "cell.h", *sorted((LIB / "cuda/kernels").iterdir())
+            embed = sys.executable, LIB / "cuda/embed.py", cache / "cuda_kernel_text.inc", *kernels
+            subprocess.run(embed, check=True)
+            # Only the card in software needs optimising, and one unit parses XLA's headers once.
+            card = [HERE / "card/card.cc", HERE / "card/numbers.cc"]
+            rest = [path for path in files if path.suffix == ".cc" and path not in card]
+            options = "-fPIC", "-fvisibility=hidden", "-pthread", "-I", cache, "-I", HERE
+            compile_source(_unit(card), *options, "-O2", "-c", "-o", cache / "card.o")
             partial = library.with_suffix(".partial")
-            options = "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"
-            compile_source(unit, *options, "-o", partial, "-ldl")
+            outputs = "-shared", "-x", "none", cache / "card.o", "-o", partial, "-ldl"
+            compile_source(_unit([HERE / "double/loader.h", *rest]), *options, *outputs)
             partial.rename(library)
     return library
 
 
 class Double:
-    """Both libraries. Indexing reads and writes their counts and the settings that steer them."""
+    """All the libraries. Indexing reads and writes their counts and the settings that steer them."""
 
     def __init__(self, path):
         self.library = ctypes.CDLL(str(path))
@@ -135,7 +157,7 @@ def reaching(request):
 
 
 def targets():
-    prefixes = tuple(f"jaxrnn_{name}_" for name in VENDORS)
+    prefixes = tuple(f"jaxrnn_{name}_" for name in (*VENDORS, "cuda"))
     return [target for target in _native.TARGETS if target.startswith(prefixes)]
 
 

@@ -1,0 +1,88 @@
+"""What each kind of mesh axis (manual, explicit, automatic) asks of an operation of ours."""
+
+import math
+import string
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.interpreters import mlir
+
+Tree = TypeVar("Tree")
+
+
+def vary_alike(tree: Tree) -> Tree:
+    """Marks every leaf as varying over the mesh axes that any of them varies over.
+
+    The transpose of this cast is the sum over devices that a weight gradient needs.
+    """
+
+    def varying(leaf: jax.Array) -> frozenset[str]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+
+    def cast(leaf: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - varying(leaf)))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree)
+
+
+def placed_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Gives the operands the same mesh axes, whether those are explicit or manual."""
+    return vary_alike(_sharded_alike(operands))
+
+
+def _sharded_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """With explicit mesh axes, an axis that is sharded in any operand is sharded in all."""
+    shardings = [jax.typeof(operand).sharding for operand in operands]
+    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+    if mesh is None:
+        return list(operands)
+    axes = zip(*(sharding.spec for sharding in shardings), strict=True)
+    spec = jax.P(*(next(filter(None, names), None) for names in axes))
+    common = jax.NamedSharding(mesh, spec)
+    alike = all(sharding == common for sharding in shardings)
+    return list(operands) if alike else _resharded(list(operands), common)
+
+
+# Where no mesh is set, `jit` finds the devices from those operands that are on them.
+_resharded = jax.jit(jax.sharding.reshard, static_argnums=1)
+
+
+def device_count(context: Any) -> int:
+    """Over how many devices XLA may still spread the operation that is being lowered."""
+    if any(jax.export.is_symbolic_dim(n) for aval in context.avals_in for n in aval.shape):
+        return 1
+    mesh = context.avals_in[0].sharding.mesh
+    if mesh.manual_axes:
+        return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+    return getattr(context.module_context.axis_context, "num_devices", 1)
+
+
+def sharding_attributes(context: Any, rank: int) -> dict[str, Any]:
+    """Tells XLA that the first `rank` axes may be sharded alike in all buffers, and no other.
+
+    Without these it gathers a custom call's operands.
+    """
+    letters = string.ascii_lowercase[8:]  # Shardy's factors are i to z, then z_1 and so on
+    sizes = list(context.avals_in[0].shape[:rank])
+
+    def factor(n: int) -> str:
+        return letters[n] if n < len(letters) else f"z_{n - len(letters) + 1}"
+
+    def mapping(aval: Any) -> str:
+        own = range(len(sizes), len(sizes) + aval.ndim - rank)
+        sizes.extend(aval.shape[rank:])
+        return f"[{', '.join(map(factor, [*range(rank), *own]))}]"
+
+    operands, results = (", ".join(map(mapping, a)) for a in (context.avals_in, context.avals_out))
+    all_sizes = ", ".join(f"{factor(n)}={size}" for n, size in enumerate(sizes))
+    whole = ", ".join(map(factor, range(rank, len(sizes))))
+    rule = f"({operands})->({results}) {{{all_sizes}}} need_replication={{{whole}}}, custom"
+    return {
+        "sdy.sharding_rule": mlir.ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}>"),
+        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(rank)}),
+    }
