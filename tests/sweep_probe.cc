@@ -18,6 +18,7 @@
 namespace {
 
 using namespace jaxrnn::cpu;
+using jaxrnn::Cell;
 
 std::atomic<int> live_blocks{0}, allocations_until_failure{-1}, failures_on_helpers{0};
 std::atomic<int> helper_kernels{0}, unflushed_kernels{0}, changed_modes{0};

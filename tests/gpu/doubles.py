@@ -84,7 +84,7 @@ def build(cache):
 
 
 class Double:
-    """All the libraries. Indexing reads and writes their counts and the settings that steer them."""
+    """All the libraries. Indexing reads and writes their counts and their settings."""
 
     def __init__(self, path):
         self.library = ctypes.CDLL(str(path))

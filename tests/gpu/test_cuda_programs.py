@@ -83,8 +83,8 @@ def test_naming_it_never_falls_back(options, reason):
 @pytest.fixture
 def with_a_card(monkeypatch):
     monkeypatch.setattr(_native, "cards", lambda *_: [types.SimpleNamespace(local_hardware_id=0)])
-    monkeypatch.setattr(_native, "cuda_fault", lambda: None)
-    monkeypatch.setattr(_native, "cuda_obstacle", lambda *_: None)
+    monkeypatch.setattr(_native.module, "cuda_fault", lambda: "")
+    monkeypatch.setattr(_native.module, "cuda_obstacle", lambda *_: "")
 
 
 def test_until_a_card_has_run_them_the_kernels_serve_only_when_named(with_a_card):

@@ -107,8 +107,7 @@ struct MemoryExchange {
 
  private:
   static JAXRNN_INLINE bool HasPacket(int i) {
-    return i < kLayout.message / kThreads ||
-           ThreadIndex() < kLayout.message % kThreads;
+    return i < kLayout.message / kThreads || ThreadIndex() < kLayout.message % kThreads;
   }
 
   static JAXRNN_INLINE Packet Tagged(const Packet& packet, unsigned tag) {

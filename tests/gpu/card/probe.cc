@@ -18,7 +18,7 @@ const char* Lasting(std::string text) {
 
 // A line for each plan: its name, then its numbers in the order of `twin.Plan`, then its program.
 EXPORT const char* probe_plans(const int* variant, const int* card, const char* only) {
-  const Variant v{Cell(variant[0]), Kind(variant[1]), Format(variant[2]), variant[3]};
+  const Variant v{jaxrnn::Cell(variant[0]), Kind(variant[1]), Format(variant[2]), variant[3]};
   std::string lines;
   for (const Plan& plan : Plans(v, {card[0], card[1], card[2], true}, only)) {
     const Layout layout(plan);
@@ -30,7 +30,7 @@ EXPORT const char* probe_plans(const int* variant, const int* card, const char* 
 }
 
 EXPORT const char* probe_step_program(int cell, int linear, int format) {
-  return Lasting(StepProgram(Cell(cell), linear, Format(format)));
+  return Lasting(StepProgram(jaxrnn::Cell(cell), linear, Format(format)));
 }
 
 // With the real NVRTC. The image's first bytes and then the log, or else an error.

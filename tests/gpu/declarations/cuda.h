@@ -19,7 +19,7 @@ struct Theirs<const ours::LaunchConfig*> {
   using type = const CUlaunchConfig*;
 };
 
-#define SAME_FIELD(Ours, field, Real, real_field)                              \
+#define SAME_FIELD(Ours, field, Real, real_field)                            \
   static_assert(offsetof(ours::Ours, field) == offsetof(Real, real_field) && \
                 sizeof(ours::Ours) == sizeof(Real));
 
