@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WHEEL = $$(echo $(VENV)/wheel/*.whl)
 NATIVE_SOURCES := $(shell find lib tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test sanitize docs notebooks benchmark lint clean
+.PHONY: demo test kernels sanitize docs notebooks benchmark lint clean
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-demo
@@ -13,6 +13,10 @@ demo: $(VENV)/extra-demo
 
 test: $(VENV)/extra-test $(VENV)/data
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# `make test` compiles only a sample of the CUDA kernels.
+kernels: $(VENV)/extra-test
+	JAXRNN_ALL_KERNELS=1 $(BIN)/python -m pytest -n 2 tests/gpu/test_cuda_plans.py -k nvrtc
 
 sanitize: $(VENV)/extra-test
 	PYTHON=$(BIN)/python .ci/sanitize $(ARGS)
