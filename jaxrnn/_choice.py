@@ -1,6 +1,7 @@
 """The implementations, and the choice among them."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from jaxrnn._arrays import widened_type
 from jaxrnn._errors import UnsupportedError
 from jaxrnn._execute import Solver
 from jaxrnn._problem import Problem, State
+
+_FEW_ROWS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,12 +76,23 @@ def solver(call: Call, name: Any) -> Solver:
 
 def _fastest(call: Call) -> Solver:
     """The sweeps' own lowerings choose on a CPU. A card gets a branch, if this machine has one."""
+    if _is_one_small_step(call):
+        return _stack.Solver(plain=True)
     for implementation in IMPLEMENTATIONS.values():
         if implementation.platform != "cuda" or implementation.only_when_named:
             continue
         if _native.cards() and not (implementation.declines(call) or implementation.fault()):
             return _OnCards(implementation.solver(call))
     return _stack.solve
+
+
+def _is_one_small_step(call: Call) -> bool:
+    """With no loop to save, a kernel's fixed costs outweigh its gain, and XLA fuses more."""
+    leading = call.x.shape[:-1]
+    if any(map(jax.export.is_symbolic_dim, leading)):
+        return False
+    steps = leading[0 if call.time_major else -1]
+    return steps == 1 and math.prod(leading) <= _FEW_ROWS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,8 +115,12 @@ def explain(call: Call, name: Any) -> Explanation:
     }
     if name is None:
         for other, implementation in IMPLEMENTATIONS.items():
-            if implementation.only_when_named and not reasons[other]:
+            if reasons[other] or other == "reference":
+                continue
+            if implementation.only_when_named:
                 reasons[other] = "it has not run on real hardware, so it runs only when named"
+            elif _is_one_small_step(call):
+                reasons[other] = "one step of so few rows is faster as plain JAX"
         name = next(other for other, reason in reasons.items() if not reason)
         otherwise = f"{name} is faster"
     else:

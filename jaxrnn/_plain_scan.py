@@ -1,4 +1,4 @@
-"""The rare formulas, which have no sweeps: a scan that JAX differentiates by itself."""
+"""A scan that JAX differentiates by itself, for the rare formulas and the smallest calls."""
 
 import functools
 from collections.abc import Callable

@@ -33,6 +33,7 @@ class Solver:
     implementation: str | None = None
     format: str | None = None
     joins_directions: bool = False  # as two groups of one sweep
+    plain: bool = False  # on no sweeps at all, like the rare formulas
 
     def __call__(self, problem: Problem) -> tuple[jax.Array, State]:
         dtype = widened_type(problem.dtype)
@@ -65,7 +66,7 @@ class Solver:
 
     def _run(self, problem: Problem, reverse: bool, arrays: _Pass) -> tuple[jax.Array, State]:
         formula, precision = problem.formula, problem.precision
-        if formula.departures(problem.layers):
+        if self.plain or formula.departures(problem.layers):
             return _plain_scan.run(formula, reverse, precision, *arrays)
         config = _sweeps.Config(formula.cell, reverse, precision, self.implementation, self.format)
         return _sweeps.run(config, *arrays)

@@ -70,7 +70,9 @@ inline std::string Describe(const Shape& shape) {
 inline ffi::Error Check(std::string_view name, const ffi::AnyBuffer& buffer, ffi::DataType type,
                         std::string_view type_rule, const Shape& shape) {
   if (buffer.element_type() != type) return Invalid(name, "must " + std::string(type_rule));
-  if (ShapeOf(buffer) == shape) return ffi::Error::Success();
+  const auto sizes = buffer.dimensions();
+  if (std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()))
+    return ffi::Error::Success();
   return Invalid(name, "must have shape " + Describe(shape) + ", got " + Describe(ShapeOf(buffer)));
 }
 

@@ -11,7 +11,8 @@ from cases import build, case, random_like
 import jaxrnn
 
 # cell, type, B, T, I, H. Between them they reach every tile shape, ragged strips, several depth
-# blocks and chunks, and both ways of sharing a step among threads.
+# blocks and chunks, weights packed and in place, and both ways of sharing a step
+# among threads.
 SIZES = [
     ("lstm", "float32", 1, 300, 9, 70),
     ("lstm", "float32", 5, 3, 130, 203),
@@ -19,6 +20,7 @@ SIZES = [
     ("gru", "float32", 14, 40, 37, 48),
     ("gru", "float64", 2, 9, 17, 150),
     ("gru", "float32", 1, 1, 1, 1),
+    ("lstm", "float32", 20, 1, 48, 192),
     ("tanh", "float32", 7, 2, 6, 16),
     ("tanh", "float64", 3, 4, 1, 67),
     ("relu", "float32", 150, 3, 3, 81),

@@ -62,7 +62,7 @@ def test_instruction_set(instruction_set, expected):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot confine a process")
 def test_the_number_of_threads_changes_no_bit():
     _, alone, _ = probe(_jaxrnn.cpu_instruction_set(), one_processor=True)
-    for sizes in kernel_probe.SIZES[:5]:
+    for sizes in kernel_probe.SIZES[:7]:
         assert_close(kernel_probe.sweeps(*sizes), alone[sizes], 0)
 
 

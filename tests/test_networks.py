@@ -1,6 +1,7 @@
 """Networks as pytrees, and what the package says about itself."""
 
 import dataclasses
+import functools
 import pickle
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import assert_close, case
+from cases import assert_close, case, sweep_counts
 
 import jaxrnn
 import jaxrnn.__main__
@@ -91,6 +92,25 @@ def test_standard_activations_run_on_kernels(activation):
     rnn = dataclasses.replace(c.rnn, activation=activation, reverse=True)
     assert rnn.explain(c.x).implementation == "cpu"
     assert rnn.explain(c.x, implementation="reference").implementation == "reference"
+
+
+@pytest.mark.parametrize(
+    ("shape", "time_major", "want"),
+    [
+        ((1, 4), False, "reference"),
+        ((32, 1, 4), False, "reference"),
+        ((1, 32, 4), True, "reference"),
+        ((33, 1, 4), False, "cpu"),
+        ((1, 2, 4), False, "cpu"),
+        ((2, 1, 4), True, "cpu"),
+    ],
+)
+def test_only_one_small_step_passes_the_kernels_over(shape, time_major, want):
+    rnn, x = case("gru").rnn, np.ones(shape, "float32")
+    assert rnn.explain(x, time_major=time_major).implementation == want
+    for name, on_kernels in ((None, want == "cpu"), ("cpu", True)):
+        call = functools.partial(rnn, time_major=time_major, implementation=name)
+        assert bool(sweep_counts(jax.jit(call).lower(x).as_text())) == on_kernels
 
 
 def test_report(capsys):

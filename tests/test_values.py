@@ -258,3 +258,15 @@ def test_dropout_acts_between_layers_only():
     y, _ = rnn(np.ones((50, 50, 4)), dropout=0.75, key=jax.random.PRNGKey(0))
     assert np.unique(y).tolist() == [0, 16]
     assert np.mean(np.asarray(y) > 0) == pytest.approx(1 / 16, abs=0.01)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_one_small_step_by_default(cell):
+    """It runs as plain JAX, with a skipped row of NaN, a reset row and an ordinary one."""
+    c = case(cell, steps=1, layers=2, directions=2)
+    mask, resets = np.array([[0], [1], [1]], bool), np.array([[1], [1], [0]], bool)
+    run = functools.partial(oracle.run, cell, valid=mask, resets=resets)
+    args = cast(c.args, "float64")
+    want = oracle.with_gradients(run, args, random_like(run(*args)))
+    c.x[0] = np.nan
+    assert_close(ours(cell, c, None, {"mask": mask, "resets": resets}), want)

@@ -12,12 +12,12 @@ namespace {
 constexpr int kInterleave = 4;
 
 template <typename T>
-void ApplySigmoid(const T* from, T* to, int64_t count) {
+JAXRNN_FLATTEN void ApplySigmoid(const T* from, T* to, int64_t count) {
   Elementwise<T, kInterleave>(count, [=](auto at) { at.Set(to, Sigmoid(at[from])); });
 }
 
 template <typename T>
-void ApplyTanh(const T* from, T* to, int64_t count) {
+JAXRNN_FLATTEN void ApplyTanh(const T* from, T* to, int64_t count) {
   Elementwise<T, kInterleave>(count, [=](auto at) { at.Set(to, Tanh(at[from])); });
 }
 
@@ -35,7 +35,7 @@ struct Lstm {
     return room;
   }
 
-  static void Forward(const Row<T>& row, int64_t n) {
+  JAXRNN_FLATTEN static void Forward(const Row<T>& row, int64_t n) {
     T *const gates = row.gates_out ? row.gates_out : row.z, *const h = row.h, *const c = row.c;
     T* const kept = row.squashed;
     ApplySigmoid(row.z, gates, 2 * n);
@@ -112,7 +112,7 @@ struct Lstm {
 
 template <typename T>
 struct Gru {
-  static void Forward(const Row<T>& row, int64_t n) {
+  JAXRNN_FLATTEN static void Forward(const Row<T>& row, int64_t n) {
     T *const z = row.z, *const q = row.q, *const h = row.h, *const saved = row.gates_out;
     T* const gates = saved ? saved : z;
     Elementwise<T, kInterleave>(2 * n, [=](auto at) { at.Set(gates, Sigmoid(at[z] + at[q])); });

@@ -120,8 +120,9 @@ ffi::Error CheckShapes(Cell cell, Kind kind, const Buffers& buffers, Sizes& n) {
   if (n.hidden == 0) return Invalid("w_hh", "must have at least one row");
   if (n.steps == 0 || n.inputs == 0) return Invalid("x", "must have a step and a feature");
 
-  const auto shape_of = [&](Name name) {
-    Shape shape = groups;
+  Shape shape;  // reused: allocations are much of a small call's time
+  const auto shape_of = [&](Name name) -> const Shape& {
+    shape = groups;
     if (name <= kWhh) shape.push_back(n.Rows(name));
     if (name >= kX && name < kH0) shape.push_back(n.steps);
     if (name >= kX) shape.insert(shape.end(), batch.begin(), batch.end());

@@ -20,13 +20,18 @@ struct Matrix {
   int64_t column_stride;
 };
 
-// A matrix cut into strips one vector wide, each contiguous from its first row to its last, so
-// that a product streams it. The last strip is padded with zeros.
+// A matrix as whole strips one vector wide. Packing makes each contiguous from its first row to its
+// last, so that a product streams it, and pads the last with zeros.
 template <typename T>
-struct Packed {
+struct Strips {
   const T* data;
   int64_t strip_stride;
+  int64_t row_stride;
 };
+
+// Of the columns of `right`. If it outgrows a cache, a product that takes the opposite order from
+// the last one starts with what is still there.
+enum class Order { kAny, kAscending, kDescending };
 
 // out[rows, columns] = initial + left[rows, depth] @ right[depth, columns]
 //
@@ -39,10 +44,11 @@ struct Product {
   int64_t initial_stride;  // 0 for a bias
   Matrix<T> left;
   Matrix<T> right;
-  Packed<T> packed;  // `right` packed ahead of time, or null
+  Strips<T> packed;  // `right` packed ahead of time, or null
   int64_t rows;
   int64_t columns;
   int64_t depth;
+  Order order = Order::kAny;
 };
 
 // One batch row at one step. jaxrnn/_algebra.py explains the names.

@@ -1,7 +1,8 @@
-// Matrix products in register tiles, and the packing that feeds them. Only for kernels.cc.
+// Matrix products in register tiles. Only for kernels.cc.
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/pack.h"
 #include "cpu/vector.h"
 
 namespace jaxrnn::cpu {
@@ -13,34 +14,11 @@ constexpr int64_t kDepthBlock = JAXRNN_VECTOR_BYTES > 32 ? 128 : 256;
 constexpr int64_t kRowBlock = 32;
 constexpr int64_t kStripBlock = 24;
 constexpr int kWidestPanel = 8;
+template <typename T>
+constexpr int64_t kStripRoom = kDepthBlock * kLanes<T> + 64 / sizeof(T);
 
 // The most rows whose sums fit in registers beside the operands.
 constexpr int MostRows(int strips) { return Min(8, JAXRNN_REGISTERS * 3 / 4 / strips); }
-
-template <typename T>
-void Pack(Matrix<T> source, int64_t rows, int64_t columns, T* strips, int64_t strip_stride) {
-  constexpr int64_t lanes = kLanes<T>;
-  if (source.column_stride == 1) {
-    for (int64_t i = 0; i < rows; ++i) {
-      const T* from = source.data + i * source.row_stride;
-      T* to = strips + i * lanes;
-      int64_t j = 0;
-      for (; j + lanes <= columns; j += lanes, to += strip_stride) Store(to, Load(from + j));
-      if (j < columns) Store(to, LoadFirst(from + j, columns - j));
-    }
-    return;
-  }
-  for (int64_t j = 0; j < columns; j += lanes, strips += strip_stride) {
-    const T* from = source.data + j * source.column_stride;
-    for (int64_t i = 0; i < rows; ++i) {
-      Vector<T> gathered{};
-      JAXRNN_UNROLL for (int lane = 0; lane < lanes; ++lane) {
-        if (j + lane < columns) gathered[lane] = from[lane * source.column_stride + i];
-      }
-      Store(strips + i * lanes, gathered);
-    }
-  }
-}
 
 // Writes a tile whose last strip is cut short.
 template <typename T>
@@ -62,7 +40,8 @@ __attribute__((noinline)) void Tile(const Product<T>& p, int64_t first_row) {
   constexpr int lanes = kLanes<T>;
   const int64_t row_stride = kLeftTransposed ? 1 : p.left.row_stride;
   const int64_t depth_stride = kLeftTransposed ? p.left.column_stride : 1;
-  const int64_t strip_stride = p.packed.strip_stride, depth = p.depth;
+  const int64_t strip_stride = p.packed.strip_stride, right_stride = p.packed.row_stride;
+  const int64_t depth = p.depth;
   const T* left = p.left.data + first_row * row_stride;
   const T* right = p.packed.data;
   const T* initial = p.initial ? p.initial + first_row * p.initial_stride : nullptr;
@@ -70,7 +49,9 @@ __attribute__((noinline)) void Tile(const Product<T>& p, int64_t first_row) {
   // `initial` often comes from another core, so it is fetched now and added last.
   if (initial) {
     JAXRNN_UNROLL for (int i = 0; i < kRows; ++i) {
-      __builtin_prefetch(initial + i * p.initial_stride);
+      JAXRNN_UNROLL for (int j = 0; j < kStrips * lanes; j += 64 / sizeof(T)) {
+        __builtin_prefetch(initial + i * p.initial_stride + j);
+      }
       __builtin_prefetch(initial + i * p.initial_stride + kStrips * lanes - 1);
     }
   }
@@ -80,7 +61,7 @@ __attribute__((noinline)) void Tile(const Product<T>& p, int64_t first_row) {
     JAXRNN_UNROLL for (int j = 0; j < kStrips; ++j) sums[i][j] = Vector<T>{};
   }
 #pragma GCC unroll 4
-  for (int64_t k = 0; k < depth; ++k, left += depth_stride, right += lanes) {
+  for (int64_t k = 0; k < depth; ++k, left += depth_stride, right += right_stride) {
     // Whichever operand is narrower waits in registers while the other passes through one.
     if constexpr (kRows >= kStrips) {
       Vector<T> held[kStrips];
@@ -172,34 +153,56 @@ void Block(const Product<T>& block) {
   }
 }
 
-// Copies a block of a transposed `left` together: its columns lie far apart, often in one cache
-// set.
+// Whether lines this many elements apart spread over all the sets of a cache, as scratch rows do,
+// yet over few enough pages for the TLB.
 template <typename T>
-Matrix<T> Gather(Matrix<T> left, int64_t rows, int64_t depth, T* to) {
+constexpr bool Spreads(int64_t stride) {
+  return stride * sizeof(T) % 128 == 64 && stride * sizeof(T) < 2560;
+}
+
+// A block of `right` where it lies, if a copy would not pay for itself, or else packed into `room`.
+template <typename T>
+Strips<T> StripsOf(Matrix<T> right, int64_t rows, int64_t depth, int64_t columns, T* room) {
+  constexpr int64_t lanes = kLanes<T>;
+  if (right.column_stride == 1 && columns % lanes == 0 &&
+      (rows <= MostRows(3) || Spreads<T>(right.row_stride))) {
+    return {right.data, lanes, right.row_stride};
+  }
+  Pack(right, depth, columns, room, kStripRoom<T>);
+  return {room, kStripRoom<T>, lanes};
+}
+
+// Copies a block of a transposed `left` together if its columns would crowd into a few cache sets.
+template <typename T>
+Matrix<T> Gathered(Matrix<T> left, int64_t rows, int64_t depth, T* room) {
+  if (left.column_stride <= kRowBlock || Spreads<T>(left.column_stride)) return left;
   for (int64_t k = 0; k < depth; ++k) {
     const T* from = left.data + k * left.column_stride;
-    Elementwise<T>(rows, [&](auto at) { at.Set(to + k * kRowBlock, at[from]); });
+    Elementwise<T>(rows, [&](auto at) { at.Set(room + k * kRowBlock, at[from]); });
   }
-  return {to, 1, kRowBlock};
+  return {room, 1, kRowBlock};
 }
 
 template <typename T>
 void Multiply(const Product<T>& whole) {
-  constexpr int64_t lanes = kLanes<T>, own_stride = kDepthBlock * lanes + 64 / sizeof(T);
-  alignas(64) T own_right[kStripBlock * own_stride];
+  constexpr int64_t lanes = kLanes<T>;
+  alignas(64) T own_right[kStripBlock * kStripRoom<T>];
   alignas(64) T own_left[kDepthBlock * kRowBlock];
 
   Product<T> p = whole;
-  for (int64_t column = 0; column < whole.columns; column += p.columns) {
-    p.columns = Min(kStripBlock * lanes, whole.columns - column);
+  const bool by_panels = whole.order != Order::kAny && whole.rows <= kRowBlock;
+  const int64_t width = lanes * (by_panels ? PanelStrips(whole.rows, kStripBlock) : kStripBlock);
+  const int64_t blocks = (whole.columns + width - 1) / width;
+  for (int64_t block = 0; block < blocks; ++block) {
+    const int64_t column = width * (whole.order == Order::kDescending ? blocks - 1 - block : block);
+    p.columns = Min(width, whole.columns - column);
     for (int64_t k = 0; k < whole.depth; k += p.depth) {
       p.depth = Min(kDepthBlock, whole.depth - k);
       if (whole.packed.data) {
         p.packed.data = whole.packed.data + column / lanes * whole.packed.strip_stride + k * lanes;
       } else {
         p.right.data = whole.right.data + k * p.right.row_stride + column * p.right.column_stride;
-        Pack(p.right, p.depth, p.columns, own_right, own_stride);
-        p.packed = {own_right, own_stride};
+        p.packed = StripsOf(p.right, whole.rows, p.depth, p.columns, own_right);
       }
       for (int64_t row = 0; row < whole.rows; row += p.rows) {
         p.rows = Min(kRowBlock, whole.rows - row);
@@ -209,7 +212,7 @@ void Multiply(const Product<T>& whole) {
         if (!k && whole.initial) p.initial = whole.initial + row * p.initial_stride + column;
         p.left = whole.left;
         p.left.data += row * p.left.row_stride + k * p.left.column_stride;
-        if (p.left.column_stride > kRowBlock) p.left = Gather(p.left, p.rows, p.depth, own_left);
+        p.left = Gathered(p.left, p.rows, p.depth, own_left);
         Block(p);
       }
     }

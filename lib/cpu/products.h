@@ -36,6 +36,7 @@ class Weights {
       : matrix_(matrix),
         depth_(depth),
         columns_(columns),
+        lanes_(kernels.lanes),
         strips_(CeilDiv(columns, kernels.lanes), pack ? depth * kernels.lanes : 0) {
     if (!pack) return;
     const int64_t strips_per_task = 16, block = strips_per_task * kernels.lanes;
@@ -56,7 +57,7 @@ class Weights {
             0,
             {left, left_stride, 1},
             matrix_,
-            {strips_[0], strips_.stride()},
+            {strips_[0], strips_.stride(), lanes_},
             rows,
             columns_,
             depth_};
@@ -66,6 +67,7 @@ class Weights {
   Matrix<T> matrix_;
   int64_t depth_;
   int64_t columns_;
+  int64_t lanes_;
   ScratchRows<T> strips_;
 };
 
@@ -108,7 +110,7 @@ class ProductTasks {
     // Cutting the rows would make every task pack the same matrix again.
     entry.by_rows = product.packed.data && product.rows > product.columns;
     const int64_t units =
-        entry.by_rows ? CeilDiv(product.rows, kRowUnit) : CeilDiv(product.columns, ColumnUnit());
+        entry.by_rows ? CeilDiv(product.rows, kTaskRows) : CeilDiv(product.columns, ColumnUnit());
     const int64_t work = product.rows * product.columns * product.depth;
     const int64_t most = threads_ == 1 ? 1 : std::min(units, kTasksPerThread * threads_);
     entry.tasks = std::clamp<int64_t>(work / kLeastWork, 1, most);
@@ -123,13 +125,13 @@ class ProductTasks {
     const Product<T>& p = entry->product;
     kernels_.multiply(
         entry->by_rows
-            ? RowsOf(p, Share(p.rows, kRowUnit, entry->tasks, task))
+            ? RowsOf(p, Share(p.rows, kTaskRows, entry->tasks, task))
             : ColumnsOf(p, Share(p.columns, ColumnUnit(), entry->tasks, task), kernels_.lanes));
   }
 
  private:
-  static constexpr int64_t kRowUnit = 24;  // a multiple of every tile's height
-  static constexpr int64_t kTasksPerThread = 8;
+  static constexpr int64_t kTaskRows = 24;  // a multiple of every tile's height
+  static constexpr int64_t kTasksPerThread = 4;
   static constexpr int64_t kLeastWork = 1 << 18;  // multiply-adds
 
   struct Entry {

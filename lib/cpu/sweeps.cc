@@ -10,35 +10,12 @@
 #include <utility>
 
 #include "cpu/flush_subnormals.h"
+#include "cpu/plan.h"
 #include "cpu/products.h"
 #include "cpu/scratch.h"
 
 namespace jaxrnn::cpu {
 namespace {
-
-// How one group's work is divided.
-struct Plan {
-  Plan(const Sizes& n, int64_t element_bytes, int64_t threads) {
-    // Enough rows for an efficient product, yet enough chunks to overlap. The thread count stays
-    // out of it, because the chunks set the order of the weight gradients' sums.
-    const int64_t chunk_rows = std::clamp<int64_t>(n.steps * n.batch / 8, 32, 128);
-    chunk_steps = std::clamp<int64_t>(chunk_rows / n.batch, 1, n.steps);
-    chunks = CeilDiv(n.steps, chunk_steps);
-
-    // A thread with rows of its own never waits within a chunk, but reads all of w_hh at every
-    // step. Where that outgrows its cache and few rows share the reading, the columns are split.
-    constexpr int64_t kCacheBytes = 512 << 10, kRowsToHideMemory = 8;
-    const bool outgrows_cache = n.hidden * n.columns * element_bytes > kCacheBytes;
-    split_columns = threads > 1 && outgrows_cache && n.batch < kRowsToHideMemory * threads;
-    row_slices = std::clamp<int64_t>(n.batch / kRowUnit, 1, threads);
-  }
-
-  static constexpr int64_t kRowUnit = 4;  // fewer rows leave a tile waiting for its weights
-  int64_t chunk_steps;
-  int64_t chunks;
-  bool split_columns;
-  int64_t row_slices;
-};
 
 // One sweep of one group.
 template <typename T>
@@ -49,14 +26,14 @@ class Pass {
         n_(sweep.sizes),
         kernels_(kernels),
         team_(team),
-        plan_(n_, sizeof(T), team.size()),
         adjoint_(s_.kind == Kind::kAdjoint),
+        plan_(n_, adjoint_, sizeof(T), team.size()),
         q_offset_(s_.cell == Cell::kGru ? n_.columns : 0),
         chunk_rows_(plan_.chunk_steps * n_.batch),
         buffered_rows_(std::min<int64_t>(2, plan_.chunks) * chunk_rows_),
         w_ih_(Prepare(
             kWih, (adjoint_ ? s_.results[kX] : s_.ports[kX]) && plan_.chunks > (adjoint_ ? 1 : 8))),
-        w_hh_(Prepare(kWhh, n_.steps * plan_.row_slices > 1)),
+        w_hh_(Prepare(kWhh, plan_.packs_w_hh)),
         sums_(buffered_rows_, q_offset_ + n_.columns),
         h_prev_(buffered_rows_, s_.results[kWhh] || s_.moved[kWhh] ? n_.hidden : 0),
         curvature_(n_.batch, s_.bars[kH] ? 6 * n_.hidden : 0),
@@ -82,7 +59,7 @@ class Pass {
       team_.ForEach(slices + products.count(), [&](int64_t task) {
         if (task >= slices) return products.Run(task - slices);
         Team alone;
-        Recur(chunk, Share(n_.batch, Plan::kRowUnit, slices, task), alone);
+        Recur(chunk, Share(n_.batch, kRowUnit, slices, task), alone);
       });
     }
     for (int64_t b = 0; b < n_.batch; ++b) {
@@ -197,7 +174,7 @@ class Pass {
       const Step step = StepOf(chunk, Descends() ? times.end - 1 - i : times.begin + i);
       if (adjoint_) {
         ForRows(rows, team, [&](int64_t b) { AdjointCell(step, b); });
-        MultiplyState(step, rows, team);
+        if (s_.results[kH0] || !IsFirst(step)) MultiplyState(step, rows, team);
         ApplyResets(step, rows);
       } else {
         ApplyResets(step, rows);
@@ -231,17 +208,20 @@ class Pass {
                             : w_hh_.Times(h, h_.stride(), rows.size(), q, sums_.stride());
     p = q_offset_ && !adjoint_ ? PlusOffset(p, kBq, kQ, step.row + rows.begin)
                                : Plus<T>(p, p.out, p.out_stride);
+    if (plan_.outgrows_cache) p.order = step.t % 2 ? Order::kDescending : Order::kAscending;
     team.ForEach(team.size(), [&](int64_t task) {
       const Range columns = Share(p.columns, kernels_.lanes, team.size(), task);
       if (columns.size()) kernels_.multiply(ColumnsOf(p, columns, kernels_.lanes));
     });
   }
 
+  bool IsFirst(Step step) const { return step.t == (s_.reverse ? n_.steps - 1 : 0); }
+
   // The row of a state at the step that the forward sweep took before this one.
   template <typename Pointer>
   Pointer Previous(const std::array<Pointer, kNameCount>& buffers, Name sequence, Name boundary,
                    Step step, int64_t b) const {
-    if (step.t == (s_.reverse ? n_.steps - 1 : 0)) return RowOf(buffers[boundary], boundary, b);
+    if (IsFirst(step)) return RowOf(buffers[boundary], boundary, b);
     return RowOf(buffers[sequence], sequence, step.row + b + (s_.reverse ? n_.batch : -n_.batch));
   }
 
@@ -260,11 +240,27 @@ class Pass {
             Flags(at) ? zeros_[0] : Previous(s_.values, kC, kC0, step, b)};
   }
 
+  // The next step's rows lie a whole batch away, often backwards, where no prefetcher looks.
+  // GCC deletes a call of a function that only prefetches, unless it is inlined.
+  __attribute__((always_inline)) void FetchAhead(Step step, int64_t b) const {
+    const int64_t t = step.t + (Descends() ? -1 : 1);
+    if (t < 0 || t >= n_.steps) return;
+    for (Name name : {kGates, kH, kC}) {
+      for (const T* buffer : {s_.values[name], s_.ports[name], s_.bars[name]}) {
+        const T* const row = RowOf(buffer, name, t * n_.batch + b);
+        for (int64_t j = 0; row && j < n_.Width(name); j += kCacheLine / sizeof(T)) {
+          __builtin_prefetch(row + j, /*write=*/0, /*locality=*/2);
+        }
+      }
+    }
+  }
+
   const CellKernels<T>& cell() const { return kernels_.cells[static_cast<int>(s_.cell)]; }
 
   void OnwardCell(Step step, int64_t b) const {
     const int64_t at = step.row + b;
     const Row<T> row = RowAt(step, b);
+    if (s_.kind == Kind::kTangent) FetchAhead(step, b);
     if (s_.bars[kH]) WriteCurvature(step, b, row);
     if (Flags(at) & kSkip) {
       Assign(row.z, nullptr, q_offset_ + n_.columns);
@@ -316,6 +312,7 @@ class Pass {
   void AdjointCell(Step step, int64_t b) const {
     const int64_t at = step.row + b;
     const Row<T> row = RowAt(step, b);
+    FetchAhead(step, b);
     InjectAndWriteState(row, at);
     if (Flags(at) & kSkip) {
       Assign(row.z, nullptr, q_offset_ + n_.columns);
@@ -345,8 +342,8 @@ class Pass {
   const Sizes n_;
   const Kernels<T>& kernels_;
   Team& team_;
-  const Plan plan_;
   const bool adjoint_;
+  const Plan plan_;
   const int64_t q_offset_;  // within a row of sums_; 0 where z and q are one sum
   const int64_t chunk_rows_;
   const int64_t buffered_rows_;
@@ -381,11 +378,9 @@ void RunGroup(Sweep<T> sweep, int64_t group, const Kernels<T>& kernels, Team& te
 template <typename T>
 void Run(const Sweep<T>& sweep, const Kernels<T>& kernels, int64_t threads,
          const Scheduler& schedule) {
-  constexpr double kWorkWorthAThread = 1 << 21;  // multiply-adds
   const Sizes& n = sweep.sizes;
-  const double work = 1.0 * n.groups * n.steps * n.batch * (n.inputs + n.hidden) * n.columns;
   const FlushSubnormals flush;
-  Team team(static_cast<int64_t>(std::min<double>(threads, work / kWorkWorthAThread)), schedule);
+  Team team(ThreadsWorthWaking(n, sizeof(T), threads), schedule);
   if (n.groups < team.size()) {
     for (int64_t group = 0; group < n.groups; ++group) RunGroup(sweep, group, kernels, team);
     return;

@@ -4,7 +4,12 @@
 #include <cstdint>
 #include <type_traits>
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 #define JAXRNN_INLINE inline __attribute__((always_inline))
+#define JAXRNN_FLATTEN __attribute__((flatten))
 #define JAXRNN_UNROLL _Pragma("GCC unroll 16")
 
 namespace jaxrnn::cpu {
@@ -39,6 +44,23 @@ JAXRNN_INLINE void Store(T* to, Vector<T> value) {
   *reinterpret_cast<typename VectorOf<T>::Unaligned*>(to) = value;
 }
 
+// The first `count` lanes alone, with zeros in the rest.
+#if defined(__AVX512F__) && JAXRNN_VECTOR_BYTES == 64
+template <typename T>
+JAXRNN_INLINE __mmask16 FirstWords(int64_t count) {
+  return (1u << count * sizeof(T) / 4) - 1;
+}
+
+template <typename T>
+JAXRNN_INLINE Vector<T> LoadFirst(const T* from, int64_t count) {
+  return (Vector<T>)_mm512_maskz_loadu_ps(FirstWords<T>(count), from);
+}
+
+template <typename T>
+JAXRNN_INLINE void StoreFirst(T* to, Vector<T> value, int64_t count) {
+  _mm512_mask_storeu_ps(to, FirstWords<T>(count), (__m512)value);
+}
+#else
 template <typename T>
 Vector<T> LoadFirst(const T* from, int64_t count) {
   Vector<T> value{};
@@ -54,6 +76,7 @@ void StoreFirst(T* to, Vector<T> value, int64_t count) {
     if (lane < count) to[lane] = value[lane];
   }
 }
+#endif
 
 // N vectors that go through each operation together. An activation is one long chain of
 // dependent instructions, and interleaving several hides their latency.
