@@ -12,6 +12,7 @@ from twin import A10, A100, B200, FORMATS, H100, H100_PCIE, KINDS
 
 # A width for each route, in the two sizes of operand. The largest fill the registers.
 WIDTHS = {"block": (64, 61), "cluster": (512, 250), "memory": (1024, 1024)}
+A100_WIDEST = 896  # of an LSTM whose product has 32-bit operands
 SWEEPS = [
     (cell, kind, format, route, card)
     for card in (A100, H100, B200)
@@ -38,7 +39,7 @@ def test_every_width_has_a_plan_that_fits(card, registered_double):
         for n, (kind, format) in enumerate(itertools.product(KINDS, ["bf16", "tf32"])):
             cell = CELLS[(hidden + n) % 4] if hidden % 8 else "lstm"
             plans = twin.plans(registered_double, cell, kind, format, hidden, card)
-            too_large = (cell, format, card) == ("lstm", "tf32", A100) and hidden > 768
+            too_large = (cell, format, card) == ("lstm", "tf32", A100) and hidden > A100_WIDEST
             assert plans or too_large, (cell, kind, format, hidden)
             for plan in plans:
                 assert (plan.blocks - 1) * plan.units < hidden <= plan.blocks * plan.units
@@ -82,6 +83,8 @@ def assert_compiles(double, program, card):
 @pytest.mark.parametrize("cell, kind, format, route, card", sample(SWEEPS, 41), ids=name)
 def test_nvrtc_compiles_a_sweep(cell, kind, format, route, card, registered_double):
     hidden = WIDTHS[route][format.endswith("32")]
+    if (cell, card) == ("lstm", A100) and format != "bf16":
+        hidden = min(hidden, A100_WIDEST)
     plan = twin.plans(registered_double, cell, kind, format, hidden, card, route)[0]
     assert_compiles(registered_double, plan.program, card)
 
