@@ -27,8 +27,8 @@ def lstm(
     Args:
         gates: `[..., 4*H]`, the pre-activations of i, f, g and o.
         c_prev: `[..., H]`.
-        implementation: `"cpu"` for the kernels, `"reference"` for pure JAX, or None for the
-            fastest on the platform.
+        implementation: `"cpu"` or `"cuda"` for the kernels, `"reference"` for pure JAX, or None
+            for the fastest on the platform.
 
     Returns:
         `(h, c)` in the promoted type of the arguments.
@@ -51,8 +51,8 @@ def gru(
         x_gates: `[..., 3*H]`, the input's share of r, z and n.
         h_gates: `[..., 3*H]`, the state's share.
         h_prev: `[..., H]`.
-        implementation: `"cpu"` for the kernels, `"reference"` for pure JAX, or None for the
-            fastest on the platform.
+        implementation: `"cpu"` or `"cuda"` for the kernels, `"reference"` for pure JAX, or None
+            for the fastest on the platform.
 
     Returns:
         `h` in the promoted type of the arguments.

@@ -142,19 +142,24 @@ def test_an_unsharded_state_beside_sharded_gates(implementation):
         assert_close(jax.jit(gradient)(jax.device_put(gates, P("rows")), c_prev), want, 1e-12)
 
 
-def test_export_with_symbolic_shapes():
+@pytest.mark.parametrize(
+    ("implementation", "export", "platforms"),
+    [(None, jax.export.export, ["cpu", "tpu"]), ("cpu", jaxrnn.export, ["cpu"])],
+)
+def test_export_with_symbolic_shapes(implementation, export, platforms):
     def function(*arguments):
-        return every_job(cells.lstm, *jax.tree.map(jnp.negative, arguments))
+        step = functools.partial(cells.lstm, implementation=implementation)
+        return every_job(step, *jax.tree.map(jnp.negative, arguments))
 
     b, h = jax.export.symbolic_shape("b, h")
     arguments = draw("lstm", (5,), 3, "float32")
     shapes = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct((b, a.shape[1] // 3 * h), a.dtype), arguments
     )
-    exported = jaxrnn.export(jax.jit(function), platforms=["cpu", "tpu"])(*shapes)
-    assert "jaxrnn_lstm_step_linear_v1" in exported.mlir_module()
-    got = jax.export.deserialize(exported.serialize()).call(*arguments)
-    assert_close(got, jax.jit(function)(*arguments), 0)
+    want = jax.jit(function)(*arguments)
+    exported = export(jax.jit(function), platforms=platforms)(*shapes)
+    assert ("jaxrnn_lstm_step_linear_v1" in exported.mlir_module()) == (implementation == "cpu")
+    assert_close(jax.export.deserialize(exported.serialize()).call(*arguments), want)
 
 
 def test_only_the_cpu_gets_its_kernels():

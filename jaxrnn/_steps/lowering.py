@@ -43,8 +43,10 @@ def _choose_aliases(context: Any, *operands: Any, step: Step) -> Any:
 def lower(platform: str | None, context: Any, *operands: Any, step: Step, aliases: Aliases) -> Any:
     if (name := step.implementation) and name != platform:
         raise UnsupportedError.naming(name, "the program is being compiled for another platform")
-    # No card has run the CUDA kernels, so they serve only when named.
-    if name or (platform == "cpu" and _native.cpu_fault() is None):
+    # No card has run the CUDA kernels, so they serve only when named. So do the CPU's in an export,
+    # because `jax.export.export` refuses custom calls.
+    exporting = context.module_context.lowering_parameters.for_export
+    if name or (platform == "cpu" and not exporting and _native.cpu_fault() is None):
         return _custom_call(context, *operands, step=step, aliases=aliases)
 
     def body(*operands: jax.Array) -> list[jax.Array]:
