@@ -40,6 +40,7 @@ def parse_arguments(platform: str) -> argparse.Namespace:
     )
     parser.add_argument("--drop-in", action="store_true", help="time jaxrnn.linen.RNN as jaxrnn")
     parser.add_argument("--peak", type=float, help="the hardware's GFLOP/s, to show our share")
+    parser.add_argument("--chart", metavar="FILE", help="also draw the speed-ups there")
     measure.add_options(parser)
     return parser.parse_args()
 
@@ -88,7 +89,10 @@ def print_details(results: Results) -> None:
     print_table("Every implementation", header, rows)
 
 
-def print_summary(results: Results, workloads: list[str], jobs: list[str]) -> None:
+def print_summary(
+    results: Results, workloads: list[str], jobs: list[str]
+) -> dict[tuple[str, str], float]:
+    """Returns the speed-ups."""
     speed, ratios, memory = {}, {}, {}
     for key, field in results.items():
         peers = {name: result.seconds for name, result in field.items() if name != OURS}
@@ -115,6 +119,7 @@ def print_summary(results: Results, workloads: list[str], jobs: list[str]) -> No
         header,
         [*grid(speed), ["geometric mean", *map(mean, jobs)]],
     )
+    return ratios
 
 
 def print_share_of_peak(
@@ -153,7 +158,11 @@ def main() -> None:
     print_details(results)
     if arguments.peak:
         print_share_of_peak(results, workloads, arguments.jobs, arguments.peak)
-    print_summary(results, arguments.workloads, arguments.jobs)
+    ratios = print_summary(results, arguments.workloads, arguments.jobs)
+    if arguments.chart and ratios:
+        from benchmarks import chart  # only this needs matplotlib
+
+        chart.save(arguments.chart, ratios)
 
 
 if __name__ == "__main__":
