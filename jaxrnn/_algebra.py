@@ -6,6 +6,7 @@ needs of a step besides the states before it (`h_prev`, `c_prev`) and after it (
 """
 
 import abc
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import jax
@@ -13,6 +14,18 @@ import jax.numpy as jnp
 from jax.nn import sigmoid
 
 Arrays: TypeAlias = dict[str, jax.Array]
+
+
+def add(*terms: Arrays) -> Arrays:
+    """Sums by name; a missing name is zero."""
+    total: Arrays = {}
+    for term in terms:
+        total |= {name: total[name] + x if name in total else x for name, x in term.items()}
+    return total
+
+
+def pick(arrays: Arrays, names: Iterable[str]) -> Arrays:
+    return {name: arrays[name] for name in names if name in arrays}
 
 
 def split(array: jax.Array, parts: int) -> list[jax.Array]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
+from jax.interpreters import ad
 
 
 def new_primitive(name: str, result_types: Callable[..., list[Any]]) -> Primitive:
@@ -16,6 +17,14 @@ def new_primitive(name: str, result_types: Callable[..., list[Any]]) -> Primitiv
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
     primitive.def_abstract_eval(result_types)
     return primitive
+
+
+def nonzero(tangents: dict[str, Any]) -> dict[str, jax.Array]:
+    return {name: tangent for name, tangent in tangents.items() if type(tangent) is not ad.Zero}
+
+
+def zero_tangent(array: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
 
 
 def drop_unused_results(parameter: str, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <iterator>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -30,6 +31,15 @@ inline std::vector<std::string_view> Words(std::string_view text) {
     text.remove_prefix(std::min(text.size(), words.back().size() + 1));
   }
   return words;
+}
+
+// Sets an enumerator from its name, if `names`, which is in the enumeration's order, has it.
+template <typename Names, typename Enum>
+bool Parse(const Names& names, std::string_view name, Enum& value) {
+  const auto found = std::find(std::begin(names), std::end(names), name);
+  if (found == std::end(names)) return false;
+  value = static_cast<Enum>(found - std::begin(names));
+  return true;
 }
 
 // Puts each buffer in `*find_slot(is_result, name)`, which is null for a name that is not allowed.

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from jaxrnn._algebra import Arrays
+from jaxrnn._algebra import Arrays, pick
+from jaxrnn._primitives import nonzero, zero_tangent
 from jaxrnn._steps import reference
 from jaxrnn._steps.ports import BAR, Step
 from jaxrnn._steps.primitives import bind, forward_p, linear_p
@@ -19,13 +20,9 @@ def register() -> None:
     ad.primitive_transposes[linear_p] = _linear_transpose
 
 
-def _nonzero(tangents: dict[str, Any]) -> Arrays:
-    return {name: tangent for name, tangent in tangents.items() if type(tangent) is not ad.Zero}
-
-
 def _in_order(step: Step, outputs: Sequence[jax.Array], tangents: Arrays) -> list[Any]:
     return [
-        tangents.get(name, ad.Zero(jax.typeof(output).to_tangent_aval()))
+        tangents.get(name, zero_tangent(output))
         for name, output in zip(step.results, outputs, strict=True)
     ]
 
@@ -35,7 +32,7 @@ def _forward_jvp(
 ) -> tuple[list[Any], list[Any]]:
     outputs = forward_p.bind(*primals, step=dataclasses.replace(step, operands_live_on=True))
     linear = dataclasses.replace(step, kind="linear", operands_live_on=False)
-    d = bind(linear, step.named(primals)[0], _nonzero(step.named(tangents)[0]), step.results)
+    d = bind(linear, step.named(primals)[0], nonzero(step.named(tangents)[0]), step.results)
     return outputs, _in_order(step, outputs, d)
 
 
@@ -43,13 +40,13 @@ def _linear_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, step: Step
 ) -> tuple[list[Any], list[Any]]:
     values, ports = step.named(primals)
-    d_values, d_ports = map(_nonzero, step.named(tangents))
+    d_values, d_ports = map(nonzero, step.named(tangents))
     primal = dataclasses.replace(step, operands_live_on=True) if d_values else step
     outputs = linear_p.bind(*primals, step=primal)
     if d_values and step.pushes:
         _, d = jax.jvp(
             lambda v, p: reference.run(step, values | v, ports | p),
-            ({name: values[name] for name in d_values}, {name: ports[name] for name in d_ports}),
+            (pick(values, d_values), pick(ports, d_ports)),
             (d_values, d_ports),
         )
     else:
@@ -63,5 +60,5 @@ def _linear_jvp(
 def _linear_transpose(cotangents: Sequence[Any], *operands: Any, step: Step) -> list[Any]:
     values, ports = step.named(operands)
     wanted = [name for name, port in ports.items() if ad.is_undefined_primal(port)]
-    results = bind(step, values, _nonzero(dict(zip(step.results, cotangents, strict=True))), wanted)
+    results = bind(step, values, nonzero(dict(zip(step.results, cotangents, strict=True))), wanted)
     return [None] * len(values) + [results.get(name) for name in ports]

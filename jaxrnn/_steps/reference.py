@@ -5,10 +5,9 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._algebra import CELLS, Arrays, join, sigmoid_slope, split, tanh_slope
+from jaxrnn._algebra import CELLS, Arrays, add, join, sigmoid_slope, split, tanh_slope
 from jaxrnn._arrays import widened_type
 from jaxrnn._steps.ports import BAR, Step
-from jaxrnn._sweeps.stages import add
 
 
 def run(step: Step, values: Arrays, ports: Arrays) -> Arrays:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxrnn._algebra import Arrays
+from jaxrnn._algebra import Arrays, pick
 from jaxrnn._mesh_axes import sharding_attributes
 from jaxrnn._sweeps import partitioning, second_order, stages
 from jaxrnn._sweeps.ports import (
@@ -24,7 +24,6 @@ from jaxrnn._sweeps.ports import (
     result_shape,
     template,
 )
-from jaxrnn._sweeps.stages import pick
 
 
 class Format(NamedTuple):

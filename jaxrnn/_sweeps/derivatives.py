@@ -12,11 +12,11 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from jaxrnn._algebra import Arrays
+from jaxrnn._algebra import Arrays, add, pick
+from jaxrnn._primitives import nonzero, zero_tangent
 from jaxrnn._sweeps import second_order
 from jaxrnn._sweeps.ports import BAR, MOVED, Sweep
 from jaxrnn._sweeps.primitives import bind, forward_p, linear_p
-from jaxrnn._sweeps.stages import add, pick
 
 
 def register() -> None:
@@ -25,13 +25,9 @@ def register() -> None:
     ad.primitive_transposes[linear_p] = _linear_transpose
 
 
-def _nonzero(tangents: dict[str, Any]) -> Arrays:
-    return {name: tangent for name, tangent in tangents.items() if type(tangent) is not ad.Zero}
-
-
 def _in_order(sweep: Sweep, primals: Arrays, tangents: Arrays) -> tuple[list[Any], list[Any]]:
     def tangent(name: str) -> Any:
-        return tangents.get(name, ad.Zero(jax.typeof(primals[name]).to_tangent_aval()))
+        return tangents.get(name, zero_tangent(primals[name]))
 
     return [primals[name] for name in sweep.results], list(map(tangent, sweep.results))
 
@@ -43,7 +39,7 @@ def _forward_jvp(
     operands, _ = sweep.named(primals)
     outputs = bind(sweep, operands, {}, sweep.results + saved)
     values = {name: array for name, array in operands.items() if not name.startswith("b_")}
-    ports = _nonzero(sweep.named(tangents)[0])
+    ports = nonzero(sweep.named(tangents)[0])
     tangent_sweep = dataclasses.replace(sweep, kind="tangent")
     d = bind(tangent_sweep, values | pick(outputs, saved), ports, sweep.results)
     return _in_order(sweep, outputs, d)
@@ -53,7 +49,7 @@ def _linear_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, sweep: Sweep
 ) -> tuple[list[Any], list[Any]]:
     values, ports = sweep.named(primals)
-    d_values, d_ports = map(_nonzero, sweep.named(tangents))
+    d_values, d_ports = map(nonzero, sweep.named(tangents))
     if d_values and second_order.is_extended(sweep):
         outputs, d = jax.jvp(
             lambda v, p: second_order.expand(sweep, values | v, ports | p),
@@ -84,7 +80,7 @@ def _linear_jvp(
 def _linear_transpose(cotangents: Sequence[Any], *operands: Any, sweep: Sweep) -> list[Any]:
     values, ports = sweep.named(operands)
     wanted = [name for name, port in ports.items() if ad.is_undefined_primal(port)]
-    given = _nonzero(dict(zip(sweep.results, cotangents, strict=True)))
+    given = nonzero(dict(zip(sweep.results, cotangents, strict=True)))
     if sweep.kind == "adjoint":  # a zero cotangent of a result leaves some values unread
         read = {MOVED + name for name in second_order.values_read(sweep.config, given)}
         wanted = [name for name in wanted if name in read or not name.startswith(MOVED)]

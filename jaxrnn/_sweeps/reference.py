@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._algebra import Arrays
+from jaxrnn._algebra import Arrays, add, pick
 from jaxrnn._flags import RESET, SKIP, where_flagged
 from jaxrnn._sweeps import stages
 from jaxrnn._sweeps.ports import PARAMETERS, SEQUENCES, Config, Sweep, group_rank, per_group
-from jaxrnn._sweeps.stages import add, pick
 
 # `lax.scan`, with its options fixed.
 Scan = Callable[..., tuple[Arrays, Arrays]]

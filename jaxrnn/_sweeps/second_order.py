@@ -15,11 +15,10 @@ from collections.abc import Iterable
 
 import jax
 
-from jaxrnn._algebra import Arrays
+from jaxrnn._algebra import Arrays, add, pick
 from jaxrnn._sweeps import stages
 from jaxrnn._sweeps.ports import BAR, MOVED, Config, Sweep, per_group
 from jaxrnn._sweeps.primitives import bind
-from jaxrnn._sweeps.stages import add, pick
 
 # The ports that a linear sweep combines with its values, and the values concerned.
 _WEIGHTED = {"x": ("w_ih",), "w_ih": ("x",), "w_hh": ("h", "h0"), "h0": (), "c0": ()}

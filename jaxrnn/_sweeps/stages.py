@@ -12,24 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._algebra import Arrays
+from jaxrnn._algebra import Arrays, add, pick
 from jaxrnn._flags import RESET, SKIP, where_flagged
 from jaxrnn._sweeps.ports import Config, Sweep, per_group, result_shape, template
 
 # Runs a sweep on values and ports, for the named results.
 Runner = Callable[[Arrays, Arrays, tuple[str, ...]], Arrays]
-
-
-def add(*terms: Arrays) -> Arrays:
-    """Sums by name; a missing name is zero."""
-    total: Arrays = {}
-    for term in terms:
-        total |= {name: total[name] + x if name in total else x for name, x in term.items()}
-    return total
-
-
-def pick(arrays: Arrays, names: Iterable[str]) -> Arrays:
-    return {name: arrays[name] for name in names if name in arrays}
 
 
 def shifted(config: Config, sequence: jax.Array, first: jax.Array | None) -> jax.Array:

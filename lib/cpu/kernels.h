@@ -10,8 +10,6 @@
 
 namespace jaxrnn::cpu {
 
-inline constexpr int kCellCount = 4;
-
 // Element (i, j) lies at data[i * row_stride + j * column_stride]. One of the strides is 1.
 template <typename T>
 struct Matrix {

@@ -30,10 +30,6 @@ enum Name {
   kNameCount
 };
 
-// The bits of jaxrnn/_flags.py.
-inline constexpr int8_t kSkip = 1;
-inline constexpr int8_t kReset = 2;
-
 struct Sizes {
   int64_t groups;
   int64_t steps;

@@ -13,18 +13,9 @@ namespace jaxrnn::cuda {
 constexpr int kMaxHidden = 1024;
 
 // In the order of the enumerations.
-constexpr std::array<std::string_view, 4> kCellNames = {"lstm", "gru", "tanh", "relu"};
 constexpr std::array<std::string_view, 3> kKindNames = {"forward", "tangent", "adjoint"};
 constexpr std::array<std::string_view, 4> kFormatNames = {"bf16", "f16", "tf32", "f32"};
 constexpr std::array<std::string_view, 3> kRouteNames = {"block", "cluster", "memory"};
-
-template <typename Enum, size_t kCount>
-bool Parse(const std::array<std::string_view, kCount>& names, std::string_view name, Enum& value) {
-  for (size_t i = 0; i < kCount; ++i) {
-    if (names[i] == name) return value = static_cast<Enum>(i), true;
-  }
-  return false;
-}
 
 struct Card {
   int architecture;  // 90 for compute capability 9.0

@@ -10,7 +10,7 @@
 namespace jaxrnn::cuda {
 namespace {
 
-using buffers::Shape;
+using buffers::Parse, buffers::Shape;
 
 // Leaves room to count a few steps ahead in 32 bits. Offsets have 64.
 constexpr int64_t kMaxSteps = (int64_t{1} << 31) - 16;

@@ -6,7 +6,6 @@
 
 namespace jaxrnn::cuda {
 
-constexpr int kSkip = 1, kReset = 2;  // as in jaxrnn/_flags.py
 constexpr bool kIsLstm = kCell == Cell::kLstm, kIsGru = kCell == Cell::kGru;
 // Only float32 buffers may have an odd width, and their pairs are not aligned.
 constexpr bool kOddWidth = kHidden % 2 == 1;
