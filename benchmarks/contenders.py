@@ -68,6 +68,8 @@ def apply_ours(
 def ours(implementation: str | None, network: Any, x: jax.Array, job: str, **options: Any) -> Entry:
     apply = functools.partial(apply_ours, implementation, options)
     try:
+        # A second derivative may never reach the vendor's library, and so never be refused.
+        network.explain(x, time_major=True, implementation=implementation, **options)
         return _with_heap_scratch(jax_entry(apply, network, x, job))
     except jaxrnn.UnsupportedError as reason:
         raise Unable(str(reason)) from None

@@ -25,3 +25,8 @@ def test_peers_agree_with_us(workload, job, peers):
         ours = contenders.ours(None, *arguments)
         for name in peers:
             assert measure.disagreement(contenders.peers("cpu")[name](*arguments), ours, job) < 1e-5
+
+
+def test_nothing_is_timed_under_the_name_of_a_library_that_is_not_there():
+    with pytest.raises(contenders.Unable, match="needs platform rocm"):
+        contenders.ours("miopen", *Workload("", "GRU", 4, 2, 3, 5).draw("float32"), "penalty")
