@@ -42,6 +42,14 @@ class Call:
     time_major: bool = static()
     dropout: float = static()
 
+    @property
+    def steps(self) -> Dimension:
+        return self.x.shape[0 if self.time_major else -2]
+
+    @property
+    def batch(self) -> Dimension:
+        return 1 if self.x.ndim == 2 else self.x.shape[1 if self.time_major else 0]
+
 
 def state_widths(formula: Formula, sizes: Sizes) -> tuple[int, ...]:
     return (sizes.output, sizes.hidden) if formula.kind == "lstm" else (sizes.output,)

@@ -1,7 +1,6 @@
 """The implementations, and the choice among them."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,10 +28,6 @@ class Implementation:
     only_when_named: bool = False  # for code that has never passed on real hardware
 
 
-def _cpu_declines(call: Call) -> str | None:
-    return _stack.lacks_kernels(call.formula, call.layers)
-
-
 # Fastest first.
 IMPLEMENTATIONS = {
     "cuda": Implementation(
@@ -44,7 +39,9 @@ IMPLEMENTATIONS = {
     "miopen": Implementation(
         _miopen.solver, "rocm", _miopen.fault, _miopen.declines, only_when_named=True
     ),
-    "cpu": Implementation(lambda _: _stack.Solver("cpu"), "cpu", _native.cpu_fault, _cpu_declines),
+    "cpu": Implementation(
+        lambda _: _stack.Solver("cpu"), "cpu", _native.cpu_fault, _stack.lacks_kernels
+    ),
     "reference": Implementation(
         lambda _: _stack.Solver("reference"), None, lambda: None, lambda _: None
     ),
@@ -88,11 +85,9 @@ def _fastest(call: Call) -> Solver:
 
 def _is_one_small_step(call: Call) -> bool:
     """With no loop to save, a kernel's fixed costs outweigh its gain, and XLA fuses more."""
-    leading = call.x.shape[:-1]
-    if any(map(jax.export.is_symbolic_dim, leading)):
+    if jax.export.is_symbolic_dim(call.steps) or jax.export.is_symbolic_dim(call.batch):
         return False
-    steps = leading[0 if call.time_major else -1]
-    return steps == 1 and math.prod(leading) <= _FEW_ROWS
+    return call.steps == 1 and call.batch <= _FEW_ROWS
 
 
 @dataclasses.dataclass(frozen=True)

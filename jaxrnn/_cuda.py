@@ -16,12 +16,12 @@ _NO_FINER_THAN_TF32 = (
 
 
 def solver(call: Call) -> _stack.Solver:
-    return _stack.Solver("cuda", _format_of(call), joins_directions=True)
+    return _stack.Solver("cuda", _format_of(call))
 
 
 def declines(call: Call) -> str | None:
     hidden = call.sizes.hidden
-    if reason := _stack.lacks_kernels(call.formula, call.layers):
+    if reason := _stack.lacks_kernels(call):
         return reason
     if call.dtype == jnp.float64:
         return "the kernels do not have float64"

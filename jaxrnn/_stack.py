@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrnn import _flags, _plain_scan, _sweeps
+from jaxrnn._arguments import Call
 from jaxrnn._arrays import widened_type
-from jaxrnn._formula import Formula
 from jaxrnn._problem import Problem, State
-from jaxrnn._weights import Layers, Weights
+from jaxrnn._weights import Weights
 
 
 class _Pass(NamedTuple):
@@ -20,9 +20,9 @@ class _Pass(NamedTuple):
     flags: jax.Array | None
 
 
-def lacks_kernels(formula: Formula, layers: Layers) -> str | None:
+def lacks_kernels(call: Call) -> str | None:
     """Why the network can run only as a plain scan, if so."""
-    departures = formula.departures(layers)
+    departures = call.formula.departures(call.layers)
     return f"the kernels do not have this network's {', '.join(departures)}" if departures else None
 
 
@@ -32,7 +32,6 @@ class Solver:
 
     implementation: str | None = None
     format: str | None = None
-    joins_directions: bool = False  # as two groups of one sweep
     plain: bool = False  # on no sweeps at all, like the rare formulas
 
     def __call__(self, problem: Problem) -> tuple[jax.Array, State]:
@@ -54,7 +53,8 @@ class Solver:
                 _Pass(weights, y, tuple(part[len(finals) + n] for part in state), flags[n])
                 for n, weights in enumerate(layer)
             ]
-            if self.joins_directions and len(passes) == 2:
+            # On a card both directions take one launch, as two groups of one sweep.
+            if self.implementation == "cuda" and len(passes) == 2:
                 results = self._run_joined(problem, *passes)
             else:
                 results = [

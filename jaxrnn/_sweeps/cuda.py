@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxrnn._algebra import Arrays, pick
 from jaxrnn._mesh_axes import sharding_attributes
+from jaxrnn._primitives import new_primitive
 from jaxrnn._sweeps import partitioning, second_order, stages
 from jaxrnn._sweeps.ports import (
     PARAMETERS,
@@ -43,9 +43,7 @@ FORMATS = {
 _BIASES = frozenset({"b_z", "b_q"})
 
 # Bound only while lowering, to give a custom call its sharding rule.
-_kernel_p = Primitive("jaxrnn_cuda_kernel")
-_kernel_p.multiple_results = True
-_kernel_p.def_abstract_eval(lambda *_, types, **__: list(types))
+_kernel_p = new_primitive("jaxrnn_cuda_kernel", lambda *_, types, **__: list(types))
 
 
 def simplification(context: Any, sweep: Sweep) -> SweepFunction:

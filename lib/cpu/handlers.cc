@@ -206,7 +206,8 @@ XLA_FFI_Error* Entry(XLA_FFI_CallFrame* frame) {
 }
 
 template <Cell cell>
-void AddCell(const std::string& name, Registrations& all) {
+void AddCell(Registrations& all) {
+  const std::string name = kCellNames[static_cast<int>(cell)];
   all.push_back({"jaxrnn_" + name + "_forward_v1", Entry<cell, Kind::kForward>});
   all.push_back({"jaxrnn_" + name + "_tangent_v1", Entry<cell, Kind::kTangent>});
   all.push_back({"jaxrnn_" + name + "_adjoint_v1", Entry<cell, Kind::kAdjoint>});
@@ -216,10 +217,10 @@ void AddCell(const std::string& name, Registrations& all) {
 
 Registrations Handlers() {
   Registrations all = StepHandlers();
-  AddCell<Cell::kLstm>("lstm", all);
-  AddCell<Cell::kGru>("gru", all);
-  AddCell<Cell::kTanh>("tanh", all);
-  AddCell<Cell::kRelu>("relu", all);
+  AddCell<Cell::kLstm>(all);
+  AddCell<Cell::kGru>(all);
+  AddCell<Cell::kTanh>(all);
+  AddCell<Cell::kRelu>(all);
   return all;
 }
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "cuda/compiler.h"
-#include "cuda/once.h"
+#include "vendor/once.h"
 
 namespace jaxrnn::cuda {
 
@@ -43,8 +43,8 @@ ffi::Error Device::Describe(Card& card) const {
 
 ffi::Error Device::Load(const std::string& program, Function& function) const {
   // Leaked, since XLA's threads may outlive static destructors.
-  static auto& images = *new Once<std::pair<int, std::string>, Compiled>;
-  static auto& functions = *new Once<std::pair<Context, std::string>, Function>;
+  static auto& images = *new vendor::Once<std::pair<int, std::string>, Compiled>;
+  static auto& functions = *new vendor::Once<std::pair<Context, std::string>, Function>;
   const auto load = [&](Function& loaded) {
     Card card;
     JAXRNN_TRY(Describe(card));

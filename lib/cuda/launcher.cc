@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "cuda/compiler.h"
-#include "cuda/once.h"
+#include "vendor/once.h"
 
 namespace jaxrnn::cuda {
 namespace {
@@ -82,7 +82,7 @@ std::string NamedPlan() {
 ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& scratch, const Variant& variant,
                        Arguments arguments) {
   using Key = std::tuple<Context, Cell, Kind, Format, int, unsigned, std::string>;
-  static auto& kernels = *new Once<Key, Kernel>;
+  static auto& kernels = *new vendor::Once<Key, Kernel>;
   const std::string only = NamedPlan();
   const Kernel* kernel = nullptr;
   JAXRNN_TRY(kernels.Get(

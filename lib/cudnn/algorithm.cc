@@ -1,14 +1,13 @@
 #include "cudnn/algorithm.h"
 
 #include <algorithm>
-#include <map>
-#include <mutex>
 #include <sstream>
 #include <string>
 #include <vector>
 
 #include "cudnn/network.h"
 #include "vendor/errors.h"
+#include "vendor/once.h"
 
 namespace jaxrnn::cudnn {
 namespace {
@@ -93,22 +92,18 @@ ffi::Error ParseAlgorithms(std::string_view names, std::vector<Algorithm>& algor
 
 ffi::Error ChooseAlgorithm(Device& device, const Plan& plan, std::string_view names,
                            bool allow_tf32, const void* w, Algorithm& chosen) {
-  static std::mutex mutex;
-  static auto& choices = *new std::map<std::vector<int64_t>, Algorithm>;
+  static auto& choices = *new vendor::Once<std::vector<int64_t>, Algorithm>;
 
   std::vector<Algorithm> preferred;
   JAXRNN_TRY(ParseAlgorithms(names, preferred));
   // Only the standard algorithm runs rows that end early.
   if (plan.ragged()) preferred.clear();
-  const std::vector<int64_t> key = KeyOf(device, plan, preferred, allow_tf32);
-  std::unique_lock<std::mutex> lock(mutex);
-  if (choices.count(key) == 0) {
-    lock.unlock();  // other devices need not wait for a trial
-    JAXRNN_TRY(FirstThatWorks(device, plan, preferred, allow_tf32, w, chosen));
-    lock.lock();
-    choices.emplace(key, chosen);  // in a race, the first answer stands
-  }
-  chosen = choices.at(key);
+  const auto choose = [&](Algorithm& found) {
+    return FirstThatWorks(device, plan, preferred, allow_tf32, w, found);
+  };
+  const Algorithm* known = nullptr;
+  JAXRNN_TRY(choices.Get(KeyOf(device, plan, preferred, allow_tf32), choose, known));
+  chosen = *known;
   return ffi::Error::Success();
 }
 
