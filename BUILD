@@ -5,8 +5,8 @@ X86 = "@platforms//cpu:x86_64"
 
 # The folders of lib/ whose sources need no flags of their own.
 PLAIN_FOLDERS = [
-    "cudnn",
-    "miopen",
+    "ffi",
+    "runtime",
     "vendor",
 ]
 
@@ -46,7 +46,7 @@ cc_library(
 [
     part(
         name = folder,
-        srcs = glob(["lib/{}/*.cc".format(folder)]),
+        srcs = glob(["lib/{}/**/*.cc".format(folder)]),
     )
     for folder in PLAIN_FOLDERS
 ]

@@ -21,12 +21,11 @@ include_directories(lib)
 include_directories(SYSTEM "${JAXLIB_DIR}/include")
 add_compile_options(-Wall -Wextra)
 
+# No GPU library is linked and no toolkit is needed: they are found at run time.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS lib/ffi/*.cc lib/runtime/*.cc lib/vendor/*.cc)
 # NO_EXTRAS turns link-time optimisation off, which would mix the instruction sets' code.
-pybind11_add_module(_jaxrnn NO_EXTRAS lib/module.cc lib/step_buffers.cc)
+pybind11_add_module(_jaxrnn NO_EXTRAS lib/module.cc ${sources})
 target_link_libraries(_jaxrnn PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 add_subdirectory(lib/cpu)
 add_subdirectory(lib/cuda)
-add_subdirectory(lib/cudnn)
-add_subdirectory(lib/miopen)
-add_subdirectory(lib/vendor)
 install(TARGETS _jaxrnn LIBRARY DESTINATION .)

@@ -16,7 +16,7 @@ test: $(VENV)/extra-test $(VENV)/data
 
 # `make test` compiles only a sample of the CUDA kernels.
 kernels: $(VENV)/extra-test
-	JAXRNN_ALL_KERNELS=1 $(BIN)/python -m pytest -n 2 tests/gpu/test_cuda_plans.py -k nvrtc
+	JAXRNN_ALL_KERNELS=1 $(BIN)/python -m pytest -n 2 tests/backends/test_cuda_plans.py -k nvrtc
 
 sanitize: $(VENV)/extra-test
 	PYTHON=$(BIN)/python .ci/sanitize $(ARGS)

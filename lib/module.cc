@@ -4,11 +4,11 @@
 
 #include "cpu/handlers.h"
 #include "cpu/instruction_sets.h"
-#include "cpu/scratch.h"
 #include "cuda/handlers.h"
-#include "cudnn/handlers.h"
-#include "miopen/handlers.h"
-#include "registration.h"
+#include "ffi/registration.h"
+#include "runtime/scratch.h"
+#include "vendor/cudnn/handlers.h"
+#include "vendor/miopen/handlers.h"
 
 namespace py = pybind11;
 

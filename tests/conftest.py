@@ -4,6 +4,8 @@ import os
 import jax
 import pytest
 
+pytest_plugins = ["gpu_fixtures"]
+
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)

@@ -57,7 +57,7 @@ def lower(platform: str | None, context: Any, *operands: Any, step: Step, aliase
 
 
 def _custom_call(context: Any, *operands: Any, step: Step, aliases: Aliases) -> Any:
-    """Alike on every platform. `lib/step_buffers.h` gives the signatures."""
+    """Alike on every platform. `lib/ffi/step_buffers.h` gives the signatures."""
     prefix = "d" if step.kind == "linear" else ""
     family = "jaxrnn_cuda" if step.implementation == "cuda" else "jaxrnn"
     rank = context.avals_in[0].ndim - 1

@@ -10,11 +10,11 @@
 #include <string>
 #include <string_view>
 
-#include "buffers.h"
 #include "cpu/instruction_sets.h"
-#include "cpu/scratch.h"
 #include "cpu/step_handlers.h"
 #include "cpu/sweeps.h"
+#include "ffi/buffers.h"
+#include "runtime/scratch.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxrnn::cpu {

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "cpu/kernels.h"
-#include "cpu/scratch.h"
-#include "cpu/team.h"
+#include "runtime/scratch.h"
+#include "runtime/team.h"
 
 namespace jaxrnn::cpu {
 

@@ -7,7 +7,7 @@
 
 #include "cpu/instruction_sets.h"
 #include "cpu/steps.h"
-#include "step_buffers.h"
+#include "ffi/step_buffers.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxrnn::cpu {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "registration.h"
+#include "ffi/registration.h"
 
 namespace jaxrnn::cpu {
 

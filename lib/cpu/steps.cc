@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "cpu/flush_subnormals.h"
-#include "cpu/scratch.h"
+#include "runtime/scratch.h"
 
 namespace jaxrnn::cpu {
 namespace {

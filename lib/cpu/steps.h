@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "cpu/kernels.h"
-#include "cpu/team.h"
-#include "step_buffers.h"
+#include "ffi/step_buffers.h"
+#include "runtime/team.h"
 
 namespace jaxrnn::cpu {
 

@@ -12,7 +12,7 @@
 #include "cpu/flush_subnormals.h"
 #include "cpu/plan.h"
 #include "cpu/products.h"
-#include "cpu/scratch.h"
+#include "runtime/scratch.h"
 
 namespace jaxrnn::cpu {
 namespace {

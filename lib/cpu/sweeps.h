@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cpu/kernels.h"
-#include "cpu/team.h"
+#include "runtime/team.h"
 
 namespace jaxrnn::cpu {
 

@@ -1,6 +1,6 @@
 #include "cuda/api.h"
 
-#include "vendor/shared_library.h"
+#include "runtime/shared_library.h"
 
 #define JAXRNN_FIND(Result, name, ...) JAXRNN_TRY(library.Find(#name, found.name));
 

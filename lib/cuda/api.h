@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "vendor/api.h"
+#include "runtime/api.h"
 
 struct CUctx_st;
 struct CUfunc_st;

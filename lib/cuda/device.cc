@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "cuda/compiler.h"
-#include "vendor/once.h"
+#include "runtime/once.h"
 
 namespace jaxrnn::cuda {
 

@@ -2,7 +2,7 @@
 
 #include "cuda/launcher.h"
 #include "cuda/sweep_call.h"
-#include "step_buffers.h"
+#include "ffi/step_buffers.h"
 
 namespace jaxrnn::cuda {
 namespace {

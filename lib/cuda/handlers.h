@@ -4,7 +4,7 @@
 #include <string>
 
 #include "cuda/kernels/plan.h"
-#include "registration.h"
+#include "ffi/registration.h"
 
 namespace jaxrnn::cuda {
 

@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "cuda/compiler.h"
-#include "vendor/once.h"
+#include "runtime/once.h"
 
 namespace jaxrnn::cuda {
 namespace {

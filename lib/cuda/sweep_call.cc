@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "buffers.h"
 #include "cuda/planner.h"
+#include "ffi/buffers.h"
 
 namespace jaxrnn::cuda {
 namespace {

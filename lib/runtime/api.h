@@ -1,0 +1,78 @@
+// What every vendor's table of functions is used through. Such a table is a struct with:
+//
+//   Handle, Stream            the vendor's types
+//   kName, kNeeds             for messages: the library, and what must be installed
+//   Load()                    fills the table in
+//   Check(function, status)   turns a status into an error
+//   CreateHandle, SetStream
+//   CopyToHost                waits for all the work on the stream
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <type_traits>
+
+#include "runtime/errors.h"
+
+// Calls one of `api`'s functions, and returns from the caller if it fails.
+#define JAXRNN_CALL(api, function, ...) \
+  JAXRNN_TRY((api).Check(#function, (api).function(__VA_ARGS__)))
+
+// Gives `owner` a new descriptor, made by `<prefix>Create<Kind>Descriptor`.
+#define JAXRNN_CREATE(api, prefix, Kind, owner)                                 \
+  JAXRNN_TRY(::jaxrnn::vendor::Create(api, #prefix "Create" #Kind "Descriptor", \
+                                      (api).prefix##Create##Kind##Descriptor,   \
+                                      (api).prefix##Destroy##Kind##Descriptor, owner))
+
+namespace jaxrnn::vendor {
+
+namespace ffi = xla::ffi;
+
+// Loads the libraries at the first success. A failure is not remembered, since JAX brings its own
+// copies into the process only when its back end starts.
+template <typename Api>
+ffi::Error LoadApi(const Api*& api) {
+  static std::mutex mutex;
+  static std::optional<Api> loaded;
+  std::lock_guard<std::mutex> lock(mutex);
+  if (!loaded) {
+    Api found;
+    if (ffi::Error error = found.Load(); error.failure()) {
+      return {ffi::ErrorCode::kFailedPrecondition,
+              Concat("it needs ", Api::kNeeds, ", but ", error.message())};
+    }
+    loaded = found;
+  }
+  api = &*loaded;
+  return ffi::Error::Success();
+}
+
+// Why the libraries cannot be used, or nothing.
+template <typename Api>
+std::string FaultOf() {
+  const Api* api = nullptr;
+  return LoadApi(api).message();
+}
+
+// A failure to destroy a descriptor has no remedy and nobody to tell.
+template <typename Desc, typename Status>
+struct Destroyer {
+  Status (*destroy)(Desc) = nullptr;
+  void operator()(Desc desc) const { destroy(desc); }
+};
+
+template <typename Desc, typename Status>
+using Owned = std::unique_ptr<std::remove_pointer_t<Desc>, Destroyer<Desc, Status>>;
+
+template <typename Api, typename Desc, typename Status>
+ffi::Error Create(const Api& api, const char* name, Status (*create)(Desc*),
+                  Status (*destroy)(Desc), Owned<Desc, Status>& owner) {
+  Desc desc = nullptr;
+  JAXRNN_TRY(api.Check(name, create(&desc)));
+  owner = Owned<Desc, Status>(desc, {destroy});
+  return ffi::Error::Success();
+}
+
+}  // namespace jaxrnn::vendor

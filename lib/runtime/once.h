@@ -1,0 +1,41 @@
+// A table whose entries are slow to make.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "runtime/errors.h"
+
+namespace jaxrnn::vendor {
+
+// Each entry is made once, without holding up the others. A failure is not remembered.
+template <typename Key, typename Value>
+class Once {
+ public:
+  template <typename Make>
+  xla::ffi::Error Get(const Key& key, Make make, const Value*& value) {
+    std::unique_lock<std::mutex> table_lock(mutex_);
+    Entry& entry = entries_[key];
+    table_lock.unlock();
+    std::lock_guard<std::mutex> entry_lock(entry.mutex);
+    if (!entry.value) {
+      Value made{};
+      JAXRNN_TRY(make(made));
+      entry.value = std::move(made);
+    }
+    value = &*entry.value;
+    return xla::ffi::Error::Success();
+  }
+
+ private:
+  struct Entry {
+    std::mutex mutex;
+    std::optional<Value> value;
+  };
+
+  std::mutex mutex_;
+  std::map<Key, Entry> entries_;
+};
+
+}  // namespace jaxrnn::vendor

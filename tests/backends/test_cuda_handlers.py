@@ -1,0 +1,187 @@
+"""The CUDA kernels' host side: checks of buffers, the cache, and faults."""
+
+import concurrent.futures
+import functools
+import shutil
+import threading
+import types
+
+import emulator
+import jax
+import numpy as np
+import oracle
+import pytest
+from cases import assert_close, case, cast
+from fakes import ERRORS, Double
+
+import jaxrnn
+from jaxrnn import _native
+
+CASE = case("tanh", hidden=44)
+WANT = oracle.run("tanh", *cast(CASE.args, "float64"))
+
+
+@jax.jit
+def run(x, state):
+    return CASE.rnn(x, state, precision="highest", implementation="cuda")
+
+
+def direct(target="jaxrnn_cuda_forward_v1", results=None, cell="tanh", format="f32", **changes):
+    floats = functools.partial(np.zeros, dtype=np.float32)
+    operands = {"w_hh": floats((7, 7)), "z": floats((5, 3, 7)) + 1, "h0": floats((3, 7))} | changes
+    operands = {name: array for name, array in operands.items() if array is not None}
+    results = results or {"h": floats((5, 3, 7))}
+    types = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in results.values()]
+    names = {"operands": " ".join(operands), "results": " ".join(results)}
+    call = jax.ffi.ffi_call(target, types)
+    return jax.device_get(
+        call(*operands.values(), cell=cell, format=format, reverse=False, **names)
+    )
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"cell": "elman"}, "cell elman is unknown"),
+        ({"format": "f8"}, "format f8 is unknown"),
+        ({"format": "bf16"}, "even number of rows"),
+        ({"cell": "gru"}, r"w_hh must have shape \[7, 21\], got \[7, 7\]"),
+        ({"z": None}, "z is missing"),
+        ({"c0": np.zeros((3, 7), "f")}, "c0 is repeated, or no operand"),
+        ({"w_hh": np.zeros(7, "f")}, "w_hh must have at least two axes"),
+        ({"w_hh": np.zeros((1025, 1025), "f")}, "w_hh must have 1 to 1024 rows"),
+        ({"z": np.zeros(7, "f")}, "z must have at least as many axes"),
+        ({"z": np.zeros((0, 3, 7), "f")}, "z must have 1 to .* steps"),
+        ({"z": np.zeros((5, 3, 7))}, "z must be float32"),
+        ({"h0": np.zeros((2, 7), "f")}, r"h0 must have shape \[3, 7\]"),
+        ({"flags": np.zeros((5, 3), np.int8)}, "flags must be int32"),
+        ({"results": {"h": np.zeros((4, 3, 7), "f")}}, r"h must have shape \[5, 3, 7\]"),
+        ({"target": "jaxrnn_cuda_adjoint_v1"}, "z is repeated, or no operand"),
+    ],
+)
+def test_a_direct_call_with_a_wrong_buffer_gets_an_error(changes, message, gpu):
+    with pytest.raises(ERRORS, match=f"jaxrnn: .*{message}"):
+        direct(**changes)
+
+
+def test_steps_and_batch_never_recompile_and_nothing_waits(software_card):
+    assert_close(run(CASE.x, CASE.state), WANT)
+    counted = "nvrtcCompileProgram", "cuModuleLoadData", "cuDeviceGetAttribute", "syncs"
+    before = [software_card[name] for name in counted]
+    other = case("tanh", hidden=44, batch=19, steps=2)
+    want = oracle.run("tanh", *cast((CASE.weights, other.x, other.state), "float64"))
+    assert_close(run(other.x, other.state), want)
+    assert [software_card[name] for name in counted] == before and before[1::2] == [1, 0]
+
+
+def test_a_refused_cluster_gives_way_to_the_next_plan(software_card):
+    software_card["largest cluster"] = 2
+    c = case("tanh", steps=2, hidden=130)
+    got = c.rnn(c.x, c.state, precision="highest", implementation="cuda")
+    assert_close(got, oracle.run("tanh", *cast(c.args, "float64")))
+    assert emulator.Gpu(software_card).launches() == {"memory": 1}
+
+
+def test_every_failure_is_reported_and_the_next_call_works(software_card, monkeypatch):
+    monkeypatch.setenv("JAXRNN_CUDA_PLAN", "memory")
+
+    def attempt(failing_call):
+        # An unknown architecture is compiled for anew, here as PTX.
+        emulator.pose_as(software_card, emulator.H100._replace(architecture=200 + failing_call))
+        software_card["fail_at_call"] = failing_call
+        return jax.block_until_ready(run(CASE.x, CASE.state))
+
+    attempt(-1), attempt(0)  # the first may also load the libraries
+    calls = software_card["calls"]
+    assert calls > 20
+    for failing_call in range(1, calls + 1):
+        with pytest.raises(ERRORS, match=r"jaxrnn: (.* failed with|out of memory for \d+ bytes)"):
+            attempt(failing_call)
+        assert_close(run(CASE.x, CASE.state), WANT)
+
+
+@pytest.fixture
+def fresh(software_card, double_path, tmp_path, monkeypatch):
+    """A copy of the double that has loaded nothing yet, behind the package's questions."""
+    fresh = Double(shutil.copy(double_path, tmp_path))
+    emulator.pose_as(fresh, emulator.A10)
+    module = types.SimpleNamespace(
+        cuda_fault=lambda: fresh.fault("cuda"),
+        cuda_obstacle=functools.partial(emulator.obstacle, fresh),
+        cpu_fault=_native.module.cpu_fault,
+        cudnn_fault=lambda: "absent",
+        miopen_fault=lambda: "absent",
+    )
+    monkeypatch.setattr(_native, "module", module)
+    monkeypatch.setattr(_native, "cards", lambda *_: [types.SimpleNamespace(local_hardware_id=0)])
+    return fresh
+
+
+@pytest.mark.parametrize(
+    "setting, value, message",
+    [
+        ("no libcuda.so.1", 1, "libcuda.so.1 did not load"),
+        ("no libnvrtc", 1, "libnvrtc.so.12 did not load"),
+        ("driver version", 11080, "the driver is for CUDA 11.8"),
+        ("nvrtc version", 12000, "NVRTC is for CUDA 12.0"),
+    ],
+)
+def test_a_missing_or_old_library(setting, value, message, fresh, promoted):
+    fresh[setting] = value
+    with pytest.raises(jaxrnn.UnsupportedError, match=f"'cuda'.*12.1 or later.*{message}"):
+        CASE.rnn(CASE.x, CASE.state, implementation="cuda")
+    with pytest.raises(jaxrnn.UnsupportedError, match=message):
+        jaxrnn.cells.lstm(np.zeros(8, "f"), np.zeros(2, "f"), implementation="cuda")
+    # A program that was exported elsewhere meets the fault only in the handler.
+    fresh.register("jaxrnn_cuda_forward_v1", under=f"fresh {setting}")
+    with pytest.raises(ERRORS, match=f"a CUDA kernel cannot run.*{message}"):
+        direct(f"fresh {setting}")
+    assert "jaxrnn_cuda" not in emulator.lowered_for_a_card(CASE.rnn, CASE.x)
+
+    fresh[setting] = 0
+    assert_close(CASE.rnn(CASE.x, CASE.state, precision="highest", implementation="cuda"), WANT)
+    assert "jaxrnn_cuda" in emulator.lowered_for_a_card(CASE.rnn, CASE.x)
+
+
+def test_what_does_not_fit_is_passed_over_with_a_reason(fresh, promoted):
+    rnn = jax.eval_shape(lambda: jaxrnn.LSTM.init(jax.random.key(0), 3, 1024))
+    x = jax.ShapeDtypeStruct((2, 3), "float32")
+    with pytest.raises(jaxrnn.UnsupportedError, match=r"H=1024 do not fit on this card's 72"):
+        jax.eval_shape(lambda rnn, x: rnn(x, implementation="cuda"), rnn, x)
+    assert "jaxrnn_cuda" not in emulator.lowered_for_a_card(rnn, x)
+
+
+def test_eight_threads_give_the_bits_of_a_serial_run(gpu, monkeypatch):
+    monkeypatch.setenv("JAXRNN_CUDA_PLAN", "memory")
+    device, together = jax.config.jax_default_device, threading.Barrier(8)
+
+    def work(n):
+        with jax.default_device(device):
+            return jax.device_get(run(CASE.x + n, CASE.state))
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        got = list(pool.map(lambda n: (together.wait(), work(n))[1], range(8)))
+    assert_close(got, [work(n) for n in range(8)], 0)
+    assert gpu.double is None or gpu.double["cuModuleLoadData"] == 1
+
+
+SABOTAGES = {
+    "a missing barrier": ("product.h", "/^    SyncBlock();/d"),
+    "an early read of a copy": ("ffi/buffers.h", "s/<kPlan.ahead - 1>/<kPlan.ahead>/"),
+    "a stale tag": ("exchange.h", "s|number / 2 % 2|0|"),
+    "a row too many": ("ffi/buffers.h", "s/a.batch - first_row_/a.batch - first_row_ + 1/"),
+}
+
+
+@pytest.mark.parametrize("sabotage", SABOTAGES)
+def test_the_card_in_software_notices(sabotage, software_card, double_path, monkeypatch):
+    monkeypatch.setenv("JAXRNN_CUDA_PLAN", "memory")
+    file, edit = SABOTAGES[sabotage]
+    unseen = 500 + list(SABOTAGES).index(sabotage)  # so that nothing comes from the cache
+    emulator.pose_as(software_card, emulator.H100._replace(architecture=unseen))
+    emulator.configure(software_card, double_path, f"sed -i '{edit}' cuda/kernels/{file}")
+    try:
+        with pytest.raises((AssertionError, *ERRORS), match=r"Not equal|cuLaunchKernelEx failed"):
+            assert_close(run(CASE.x, CASE.state), WANT)
+    finally:
+        emulator.configure(software_card, double_path)

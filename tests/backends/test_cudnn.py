@@ -1,0 +1,174 @@
+"""What is cuDNN's own: projection, types, algorithms and limits."""
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from cases import assert_close, case, cast
+from checks import LENGTHS, check, lowered
+from direct import FULL, NONE, RAGGED, expected, ffi, floats, train
+from fakes import BFLOAT16, DOUBLE, ERRORS, FLOAT, HALF, on_cudnn
+
+import jaxrnn
+from jaxrnn._cudnn import plan
+from jaxrnn._weights import Sizes
+
+# cuDNN's own numbers.
+STANDARD, PERSIST_STATIC, SMALL_H = 0, 1, 3
+DEFAULT_MATH, TENSOR_OP_MATH, FMA_MATH = 0, 1, 3
+
+
+@on_cudnn
+def test_projection(vendor):
+    check("cudnn", "lstm", case("lstm", layers=2, directions=2, proj=3), LENGTHS, traced=False)
+
+
+@on_cudnn
+def test_float64(vendor):
+    check("cudnn", "lstm", case("lstm", dtype="float64"), tolerance=1e-12)
+    vendor.assert_ledger({"forward type": DOUBLE, "backward type": DOUBLE})
+
+
+def test_wide_float16_stays_float16_unless_asked_for_more(double):
+    c = case("gru", batch=2, steps=3, hidden=200, dtype="float16")
+    want = oracle.run("gru", *cast(c.args, "float64"))
+    assert_close(c.rnn(c.x, c.state, implementation="cudnn"), want, 3e-3)
+    assert (double["forward type"], double["forward algorithm"]) == (HALF, PERSIST_STATIC)
+    _, h = c.rnn(c.x, c.state.astype("float32"), implementation="cudnn")
+    assert_close(h, want[1], 1e-6)
+    jax.block_until_ready(c.rnn(c.x, c.state, precision="highest", implementation="cudnn"))
+    assert double["forward type"] == FLOAT
+
+
+@pytest.mark.parametrize("precision, math", [(None, DEFAULT_MATH), ("highest", FMA_MATH)])
+def test_precision_reaches_both_calls(precision, math, double):
+    c = case("tanh")
+    with jax.default_matmul_precision(precision):
+        gradient = jax.jit(jax.grad(lambda rnn: rnn(c.x, implementation="cudnn")[0].sum()))
+        jax.block_until_ready(gradient(c.rnn))
+    assert double["cudnnRNNBackwardWeights_v8"] > 0
+    assert double["forward math"] == double["backward math"] == double["weights math"] == math
+
+
+@on_cudnn
+def test_more_steps_than_cudnn_takes(vendor):
+    one = np.ones((1, 1), "float32")
+    running_sums = jaxrnn.SimpleRNN([[jaxrnn.Weights(one, one)] * 2], activation="relu")
+    x, lengths = np.ones((2, 65_600, 1), "float32"), np.array([65_590, 7])
+    y, h = running_sums(x, lengths=lengths, implementation="cudnn")
+    steps, ends = np.arange(65_600)[None], lengths[:, None]
+    want = np.stack([(steps + 1) * (steps < ends), np.maximum(ends - steps, 0)], axis=-1)
+    np.testing.assert_array_equal(y, want)
+    np.testing.assert_array_equal(h[..., 0], [lengths, lengths])
+
+
+@pytest.mark.parametrize(
+    "refusals, algorithm",
+    [
+        ([], PERSIST_STATIC),
+        ([f"forward {PERSIST_STATIC}"], SMALL_H),
+        ([f"backward {PERSIST_STATIC}", f"forward {SMALL_H}"], STANDARD),
+        ([f"weights {PERSIST_STATIC}", f"backward {SMALL_H}"], STANDARD),
+    ],
+)
+def test_both_calls_use_the_first_algorithm_that_the_card_runs(refusals, algorithm, double):
+    for refusal in refusals:
+        double[f"refuse {refusal}"] = 1
+    got, counts = double.counting(
+        lambda: train("cudnn", FULL, "persist_static small_h"),
+        "cudnnRNNForward",
+        "cudnnGetRNNWeightParams",
+    )
+    assert_close(got, expected("cudnn"))
+    assert double["forward algorithm"] == double["backward algorithm"] == algorithm
+    assert counts == [1, 0]  # neither the trial nor the check of the layout is repeated
+
+
+def test_ragged_rows_use_the_standard_algorithm(double):
+    for lengths, algorithm in [(FULL, PERSIST_STATIC), (RAGGED, STANDARD), (FULL, PERSIST_STATIC)]:
+        train("cudnn", lengths, "persist_static small_h")
+        assert double["forward algorithm"] == double["backward algorithm"] == algorithm
+
+
+def test_a_lack_of_memory_does_not_rule_an_algorithm_out(double):
+    double["fail allocate"] = 1
+    with pytest.raises(ERRORS, match="out of memory"):
+        train("cudnn", FULL, "persist_static small_h")
+    double["fail allocate"] = 0
+    train("cudnn", FULL, "persist_static small_h")
+    assert double["forward algorithm"] == PERSIST_STATIC
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"algorithms": "fastest"}, "jaxrnn: algorithms must"),
+        ({"x": floats(65_536, 3, 4), "y": floats(65_536, 3, 7)}, "NOT_SUPPORTED.*65535"),
+    ],
+)
+def test_a_wrong_call_is_refused(changes, message, double):
+    with pytest.raises(ERRORS, match=message):
+        ffi("cudnn", "forward", **changes)
+
+
+def test_bfloat16_buffers(double):
+    assert_close(train("cudnn", NONE, dtype="bfloat16"), expected("cudnn"), 4e-2)
+    assert (double["backward type"], double["backward math"]) == (BFLOAT16, TENSOR_OP_MATH)
+
+
+def test_the_double_loses_an_empty_row(double):
+    """The repairs would pass their tests without this quirk, and prove nothing."""
+    _, h, _, _, _, dh0, _ = train("cudnn", LENGTHS)
+    assert not np.asarray(h)[0, 1].any()
+    assert not np.asarray(dh0)[0, 1].any()
+
+
+def test_the_preferred_algorithms_reach_the_program():
+    c = case("lstm")
+    assert 'algorithms = "small_h"' in lowered(
+        "cuda", lambda x: c.rnn(x, implementation="cudnn"), c.x
+    )
+
+
+def test_a_projection_must_narrow():
+    c = case("lstm", proj=7)
+    with pytest.raises(jaxrnn.UnsupportedError, match="below H = 7"):
+        c.rnn(c.x, implementation="cudnn")
+
+
+@pytest.mark.parametrize(
+    "cell, batch, hidden, float32, float16",
+    [
+        ("lstm", 1, 128, "persist_static", "small_h"),
+        ("lstm", 16, 64, "small_h", "small_h"),
+        ("gru", 256, 128, "small_h", "small_h"),
+        ("lstm", 256, 256, None, "persist_static"),
+        ("lstm", 32, 256, None, "persist_static"),
+        ("lstm", 32, 512, None, "persist_static"),
+        ("lstm", 64, 1024, None, "persist_static"),
+    ],
+)
+def test_the_first_choice_on_the_measured_workloads(cell, batch, hidden, float32, float16):
+    def first(dtype, output=hidden):
+        sizes = Sizes(1, 1, hidden, hidden, output)
+        return next(iter(plan.algorithms(cell, sizes, batch, np.dtype(dtype), True)), None)
+
+    assert (first("float32"), first("float16")) == (float32, float16)
+    assert first("float64") is first("float32", output=hidden // 2) is None
+
+
+# What cudnnGetRNNTempSpaceSizes reports in cuDNN 9.19.
+@pytest.mark.parametrize(
+    "cell, steps, batch, sizes, dtype, reported",
+    [
+        ("lstm", 1000, 64, Sizes(3, 2, 8, 128, 128), "float32", 1_114_112_256),
+        ("lstm", 1000, 64, Sizes(2, 2, 8, 128, 64), "float32", 917_504_256),
+        ("lstm", 1000, 3, Sizes(2, 1, 129, 33, 33), "float16", 2_178_272),
+        ("lstm", 60_000, 2000, Sizes(1, 1, 3, 512, 512), "float32", 1_228_800_000_256),
+        ("gru", 1, 1, Sizes(2, 2, 1024, 127, 127), "float32", 13_472),
+        ("tanh", 1000, 3, Sizes(2, 1, 129, 33, 33), "float32", 1_188_256),
+    ],
+)
+def test_the_reserve_is_a_tight_bound(cell, steps, batch, sizes, dtype, reported):
+    x = jax.ShapeDtypeStruct((steps, batch, sizes.input), dtype)
+    assert reported <= plan.reserve_bytes(cell, sizes, x) <= reported + 4096

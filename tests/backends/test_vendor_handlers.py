@@ -1,0 +1,92 @@
+"""The custom calls themselves, as both vendors have them: buffers, reserves and handles."""
+
+import itertools
+
+import numpy as np
+import pytest
+from cases import assert_close
+from direct import FULL, NONE, expected, ffi, floats, train
+from fakes import ERRORS
+
+
+@pytest.mark.parametrize(
+    "direction, name, value",
+    [
+        ("forward", "w", floats(10)),
+        ("forward", "x", floats(5, 3)),
+        ("forward", "x", floats(0, 3, 4)),
+        ("forward", "x", np.zeros((5, 3, 4), np.int32)),
+        ("forward", "h0", floats(1, 2, 7)),
+        ("forward", "h0", floats(1, 3, 8)),
+        ("forward", "c0", floats(1, 3, 0)),
+        ("forward", "c0", np.zeros((1, 3, 7), np.float16)),
+        ("forward", "lengths", FULL[:2]),
+        ("forward", "lengths", FULL.astype(np.int64)),
+        ("forward", "lengths", FULL + 1),
+        ("forward", "y", floats(4, 3, 7)),
+        ("forward", "h", floats(1, 3, 6)),
+        ("forward", "c", floats(3, 7)),
+        ("forward", "reserve", floats(9)),
+        ("forward", "cell", "elman"),
+        ("backward", "y", floats(5, 3, 6)),
+        ("backward", "dy", floats(5, 2, 7)),
+        ("backward", "dh", floats(2, 3, 7)),
+        ("backward", "dc", floats(0)),
+        ("backward", "dw", floats(3)),
+        ("backward", "dx", floats(5, 3, 3)),
+        ("backward", "dh0", floats(1, 3, 1)),
+        ("backward", "dc0", floats(1, 1, 7)),
+    ],
+)
+def test_a_wrong_buffer_is_named(direction, name, value, vendor):
+    with pytest.raises(ERRORS, match=f"jaxrnn: {name} must"):
+        ffi(vendor.name, direction, **{name: value})
+    vendor.assert_ledger({"forward calls": 0, "backward calls": 0})
+
+
+@pytest.mark.parametrize(
+    "direction, changes, message",
+    [
+        ("forward", {"known_lengths": FULL[:2]}, "lengths must have B = 3 entries"),
+        ("forward", {"known_lengths": -FULL}, r"lengths must lie in 0\.\.5"),
+        ("forward", {"known_lengths": FULL, "lengths": FULL}, "known_lengths must be empty"),
+        ("backward", {"aliased": False}, "must be aliased"),
+    ],
+)
+def test_a_wrong_call_is_refused(direction, changes, message, vendor):
+    with pytest.raises(ERRORS, match=message):
+        ffi(vendor.name, direction, **changes)
+
+
+def test_float16_buffers(vendor):
+    assert_close(train(vendor.name, NONE, dtype="float16"), expected(vendor.name), 5e-3)
+
+
+def test_a_reserve_that_the_library_has_outgrown_is_computed_again(doubled, double):
+    double["extra_reserve_bytes"] = 1 << 16
+    assert_close(train(doubled.name, FULL), expected(doubled.name))
+    assert double["forward calls"] == 2
+
+
+@pytest.mark.parametrize("change", ["extra_weight_bytes", "shift_matrices", "shift_biases"])
+def test_another_weight_layout_is_refused(change, doubled, double):
+    double[change] = 4
+    with pytest.raises(ERRORS, match="unknown weight layout"):
+        train(doubled.name, FULL, "persist_static small_h")
+    assert double["forward calls"] == 0
+
+
+def test_the_double_spends_a_reserve(doubled):
+    """The alias would pass its tests without this quirk, and prove nothing."""
+    out = ffi(doubled.name, "forward")
+    first = ffi(doubled.name, "backward", y=out["y"], reserve=out["reserve"])
+    second = ffi(doubled.name, "backward", y=out["y"], reserve=first["spent_reserve"])
+    assert np.abs(np.subtract(first["dx"], second["dx"])).max() > 1e-2
+
+
+def test_handles_are_pooled_by_device_and_stream(doubled, double):
+    first = double["device"]
+    for _, device, stream in itertools.product(range(2), (first, -first), (0, 1)):
+        double["device"], double["stream"] = device, stream
+        train(doubled.name, FULL)
+    assert double[f"{doubled.name}Create"] == 4
