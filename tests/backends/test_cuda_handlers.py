@@ -6,13 +6,13 @@ import shutil
 import threading
 import types
 
-import emulator
+import emulation
 import jax
 import numpy as np
 import oracle
 import pytest
 from cases import assert_close, case, cast
-from fakes import ERRORS, Double
+from fakes import ERRORS, Fake
 
 import jaxrnn
 from jaxrnn import _native
@@ -64,35 +64,35 @@ def test_a_direct_call_with_a_wrong_buffer_gets_an_error(changes, message, gpu):
         direct(**changes)
 
 
-def test_steps_and_batch_never_recompile_and_nothing_waits(software_card):
+def test_steps_and_batch_never_recompile_and_nothing_waits(emulator):
     assert_close(run(CASE.x, CASE.state), WANT)
     counted = "nvrtcCompileProgram", "cuModuleLoadData", "cuDeviceGetAttribute", "syncs"
-    before = [software_card[name] for name in counted]
+    before = [emulator[name] for name in counted]
     other = case("tanh", hidden=44, batch=19, steps=2)
     want = oracle.run("tanh", *cast((CASE.weights, other.x, other.state), "float64"))
     assert_close(run(other.x, other.state), want)
-    assert [software_card[name] for name in counted] == before and before[1::2] == [1, 0]
+    assert [emulator[name] for name in counted] == before and before[1::2] == [1, 0]
 
 
-def test_a_refused_cluster_gives_way_to_the_next_plan(software_card):
-    software_card["largest cluster"] = 2
+def test_a_refused_cluster_gives_way_to_the_next_plan(emulator):
+    emulator["largest cluster"] = 2
     c = case("tanh", steps=2, hidden=130)
     got = c.rnn(c.x, c.state, precision="highest", implementation="cuda")
     assert_close(got, oracle.run("tanh", *cast(c.args, "float64")))
-    assert emulator.Gpu(software_card).launches() == {"memory": 1}
+    assert emulation.Gpu(emulator).launches() == {"memory": 1}
 
 
-def test_every_failure_is_reported_and_the_next_call_works(software_card, monkeypatch):
+def test_every_failure_is_reported_and_the_next_call_works(emulator, monkeypatch):
     monkeypatch.setenv("JAXRNN_CUDA_PLAN", "memory")
 
     def attempt(failing_call):
         # An unknown architecture is compiled for anew, here as PTX.
-        emulator.pose_as(software_card, emulator.H100._replace(architecture=200 + failing_call))
-        software_card["fail_at_call"] = failing_call
+        emulation.pose_as(emulator, emulation.H100._replace(architecture=200 + failing_call))
+        emulator["fail_at_call"] = failing_call
         return jax.block_until_ready(run(CASE.x, CASE.state))
 
     attempt(-1), attempt(0)  # the first may also load the libraries
-    calls = software_card["calls"]
+    calls = emulator["calls"]
     assert calls > 20
     for failing_call in range(1, calls + 1):
         with pytest.raises(ERRORS, match=r"jaxrnn: (.* failed with|out of memory for \d+ bytes)"):
@@ -101,13 +101,13 @@ def test_every_failure_is_reported_and_the_next_call_works(software_card, monkey
 
 
 @pytest.fixture
-def fresh(software_card, double_path, tmp_path, monkeypatch):
-    """A copy of the double that has loaded nothing yet, behind the package's questions."""
-    fresh = Double(shutil.copy(double_path, tmp_path))
-    emulator.pose_as(fresh, emulator.A10)
+def fresh(emulator, fake_path, tmp_path, monkeypatch):
+    """A copy of the fake that has loaded nothing yet, behind the package's questions."""
+    fresh = Fake(shutil.copy(fake_path, tmp_path))
+    emulation.pose_as(fresh, emulation.A10)
     module = types.SimpleNamespace(
         cuda_fault=lambda: fresh.fault("cuda"),
-        cuda_obstacle=functools.partial(emulator.obstacle, fresh),
+        cuda_obstacle=functools.partial(emulation.obstacle, fresh),
         cpu_fault=_native.module.cpu_fault,
         cudnn_fault=lambda: "absent",
         miopen_fault=lambda: "absent",
@@ -136,11 +136,11 @@ def test_a_missing_or_old_library(setting, value, message, fresh, promoted):
     fresh.register("jaxrnn_cuda_forward_v1", under=f"fresh {setting}")
     with pytest.raises(ERRORS, match=f"a CUDA kernel cannot run.*{message}"):
         direct(f"fresh {setting}")
-    assert "jaxrnn_cuda" not in emulator.lowered_for_a_card(CASE.rnn, CASE.x)
+    assert "jaxrnn_cuda" not in emulation.lowered_for_a_gpu(CASE.rnn, CASE.x)
 
     fresh[setting] = 0
     assert_close(CASE.rnn(CASE.x, CASE.state, precision="highest", implementation="cuda"), WANT)
-    assert "jaxrnn_cuda" in emulator.lowered_for_a_card(CASE.rnn, CASE.x)
+    assert "jaxrnn_cuda" in emulation.lowered_for_a_gpu(CASE.rnn, CASE.x)
 
 
 def test_what_does_not_fit_is_passed_over_with_a_reason(fresh, promoted):
@@ -148,7 +148,7 @@ def test_what_does_not_fit_is_passed_over_with_a_reason(fresh, promoted):
     x = jax.ShapeDtypeStruct((2, 3), "float32")
     with pytest.raises(jaxrnn.UnsupportedError, match=r"H=1024 do not fit on this card's 72"):
         jax.eval_shape(lambda rnn, x: rnn(x, implementation="cuda"), rnn, x)
-    assert "jaxrnn_cuda" not in emulator.lowered_for_a_card(rnn, x)
+    assert "jaxrnn_cuda" not in emulation.lowered_for_a_gpu(rnn, x)
 
 
 def test_eight_threads_give_the_bits_of_a_serial_run(gpu, monkeypatch):
@@ -162,7 +162,7 @@ def test_eight_threads_give_the_bits_of_a_serial_run(gpu, monkeypatch):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         got = list(pool.map(lambda n: (together.wait(), work(n))[1], range(8)))
     assert_close(got, [work(n) for n in range(8)], 0)
-    assert gpu.double is None or gpu.double["cuModuleLoadData"] == 1
+    assert gpu.fake is None or gpu.fake["cuModuleLoadData"] == 1
 
 
 SABOTAGES = {
@@ -174,14 +174,14 @@ SABOTAGES = {
 
 
 @pytest.mark.parametrize("sabotage", SABOTAGES)
-def test_the_card_in_software_notices(sabotage, software_card, double_path, monkeypatch):
+def test_the_emulator_notices(sabotage, emulator, fake_path, monkeypatch):
     monkeypatch.setenv("JAXRNN_CUDA_PLAN", "memory")
     file, edit = SABOTAGES[sabotage]
     unseen = 500 + list(SABOTAGES).index(sabotage)  # so that nothing comes from the cache
-    emulator.pose_as(software_card, emulator.H100._replace(architecture=unseen))
-    emulator.configure(software_card, double_path, f"sed -i '{edit}' cuda/kernels/{file}")
+    emulation.pose_as(emulator, emulation.H100._replace(architecture=unseen))
+    emulation.configure(emulator, fake_path, f"sed -i '{edit}' cuda/kernels/{file}")
     try:
         with pytest.raises((AssertionError, *ERRORS), match=r"Not equal|cuLaunchKernelEx failed"):
             assert_close(run(CASE.x, CASE.state), WANT)
     finally:
-        emulator.configure(software_card, double_path)
+        emulation.configure(emulator, fake_path)

@@ -1,4 +1,4 @@
-"""The CUDA kernels against the oracle, on the card in software and on a real one."""
+"""The CUDA kernels against the oracle, on the emulator and on a real one."""
 
 import functools
 
@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 from cases import CELLS, assert_close, build, case, cast, random_like, score
-from emulator import A100, H100, ROUTES
+from emulation import A100, H100, ROUTES
 
 import jaxrnn
 
@@ -92,7 +92,7 @@ def test_tensor_cores(dtype, route, take):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_team_takes_several_tiles_and_several_jobs(route, gpu, take):
-    """Both directions of 37 rows, on a card with room for one team."""
+    """Both directions of 37 rows, on a GPU with room for one team."""
     take(route)
     gpu.pose_as(H100._replace(multiprocessors=1 if route == "block" else 3))
     c = case("lstm", batch=37, steps=3, hidden=WIDTHS[route], directions=2, bias="ih")
@@ -101,7 +101,7 @@ def test_a_team_takes_several_tiles_and_several_jobs(route, gpu, take):
 
 
 @pytest.mark.parametrize(
-    "cell, hidden, grade, card, plan",
+    "cell, hidden, grade, model, plan",
     [
         ("gru", 64, "bfloat16", A100, "block"),  # every thread has units
         ("lstm", 280, "float32", H100, "cluster:40"),  # weights in shared memory
@@ -109,9 +109,9 @@ def test_a_team_takes_several_tiles_and_several_jobs(route, gpu, take):
         ("gru", 1, "bfloat16", H100, "block"),
     ],
 )
-def test_widths_at_the_edges(cell, hidden, grade, card, plan, gpu, take):
+def test_widths_at_the_edges(cell, hidden, grade, model, plan, gpu, take):
     take(plan)
-    gpu.pose_as(card)
+    gpu.pose_as(model)
     check(cell, graded_case(cell, grade, steps=3, hidden=hidden), grade, tangents=False)
 
 

@@ -11,7 +11,7 @@ import oracle
 import pytest
 from cases import assert_close, case, cast, score, sweep_counts
 from checks import lowered
-from emulator import lowered_for_a_card
+from emulation import lowered_for_a_gpu
 from sharded import check_data_parallel
 
 import jaxrnn
@@ -52,11 +52,11 @@ def test_a_layer_takes_one_launch_for_each_sweep():
 )
 def test_the_format_follows_the_type_and_the_precision(dtype, hidden, precision, format):
     c = case("gru", hidden=hidden, dtype=dtype)
-    program = lowered_for_a_card(c.rnn, c.x, precision=precision, implementation="cuda")
+    program = lowered_for_a_gpu(c.rnn, c.x, precision=precision, implementation="cuda")
     assert re.findall(r'format = "(\w+)"', program) == [format]
 
 
-def test_saved_gates_go_from_kernel_to_kernel_in_sixteen_bits(software_card):
+def test_saved_gates_go_from_kernel_to_kernel_in_sixteen_bits(emulator):
     c = case("lstm", hidden=20, dtype="bfloat16")
     program = jax.jit(jax.grad(loss)).lower(c.rnn, c.x).compile().as_text()
     (gates,) = re.findall(
@@ -81,19 +81,19 @@ def test_naming_it_never_falls_back(options, reason):
 
 
 @pytest.fixture
-def with_a_card(monkeypatch):
+def with_a_gpu(monkeypatch):
     monkeypatch.setattr(_native, "cards", lambda *_: [types.SimpleNamespace(local_hardware_id=0)])
     monkeypatch.setattr(_native.module, "cuda_fault", lambda: "")
     monkeypatch.setattr(_native.module, "cuda_obstacle", lambda *_: "")
 
 
-def test_until_a_card_has_run_them_the_kernels_serve_only_when_named(with_a_card):
-    assert "custom_call @jaxrnn" not in lowered_for_a_card(CASE.rnn, CASE.x)
+def test_until_a_gpu_has_run_them_the_kernels_serve_only_when_named(with_a_gpu):
+    assert "custom_call @jaxrnn" not in lowered_for_a_gpu(CASE.rnn, CASE.x)
     step = lowered("cuda", jaxrnn.cells.lstm, np.zeros(8, "f"), np.zeros(2, "f"))
     assert "custom_call @jaxrnn" not in step
 
 
-def test_once_promoted_one_trace_takes_each_platforms_kernels(with_a_card, promoted):
+def test_once_promoted_one_trace_takes_each_platforms_kernels(with_a_gpu, promoted):
     c = case("gru", dtype="bfloat16", hidden=8)
     traced = jax.jit(jax.grad(functools.partial(penalty, implementation=None))).trace(c.rnn, c.x)
     for platform, family in (("cuda", "cuda"), ("cpu", "gru")):
@@ -111,14 +111,14 @@ def test_an_export_serves_any_steps_and_batch(gpu):
     c = case("tanh", hidden=44)
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 4"), "float32")
     run = jax.jit(lambda x: c.rnn(x, precision="highest", implementation="cuda")[0])
-    exported = jaxrnn.export(run, platforms=["cpu" if gpu.double else "cuda"])(shape)
+    exported = jaxrnn.export(run, platforms=["cpu" if gpu.fake else "cuda"])(shape)
     want, _ = oracle.run("tanh", *cast((c.weights, c.x, 0 * c.state), "float64"))
     assert_close(jax.export.deserialize(exported.serialize()).call(c.x), want)
 
 
 @pytest.mark.parametrize("mode", ["automatic", "shard_map"])
-def test_a_sharded_batch_stays_sharded(mode, software_card):
+def test_a_sharded_batch_stays_sharded(mode, emulator):
     if _native.cards():
-        pytest.skip("the mesh would be of cards")
+        pytest.skip("the mesh would be of GPUs")
     with jax.default_matmul_precision("highest"):
         check_data_parallel(mode, "cuda", order=1)

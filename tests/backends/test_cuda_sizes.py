@@ -40,12 +40,12 @@ def compare(workload, dtype):
         assert np.linalg.norm(np.float32(a) - b) < TOLERANCES[dtype] * np.linalg.norm(b)
 
 
-@pytest.mark.parametrize("gpu", ["card"], indirect=True)
+@pytest.mark.parametrize("gpu", ["gpu"], indirect=True)
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("workload", WORKLOADS["gpu"], ids=lambda workload: workload.name)
 def test_a_workload(workload, dtype, gpu):
     compare(workload, dtype)
 
 
-def test_a_long_sequence_cut_down_for_the_card_in_software(software_card):
+def test_a_long_sequence_cut_down_for_the_emulator(emulator):
     compare(dataclasses.replace(WORKLOADS["gpu"][1], steps=24, batch=3, hidden=20), "bfloat16")

@@ -29,25 +29,25 @@ def test_float64(vendor):
     vendor.assert_ledger({"forward type": DOUBLE, "backward type": DOUBLE})
 
 
-def test_wide_float16_stays_float16_unless_asked_for_more(double):
+def test_wide_float16_stays_float16_unless_asked_for_more(fake):
     c = case("gru", batch=2, steps=3, hidden=200, dtype="float16")
     want = oracle.run("gru", *cast(c.args, "float64"))
     assert_close(c.rnn(c.x, c.state, implementation="cudnn"), want, 3e-3)
-    assert (double["forward type"], double["forward algorithm"]) == (HALF, PERSIST_STATIC)
+    assert (fake["forward type"], fake["forward algorithm"]) == (HALF, PERSIST_STATIC)
     _, h = c.rnn(c.x, c.state.astype("float32"), implementation="cudnn")
     assert_close(h, want[1], 1e-6)
     jax.block_until_ready(c.rnn(c.x, c.state, precision="highest", implementation="cudnn"))
-    assert double["forward type"] == FLOAT
+    assert fake["forward type"] == FLOAT
 
 
 @pytest.mark.parametrize("precision, math", [(None, DEFAULT_MATH), ("highest", FMA_MATH)])
-def test_precision_reaches_both_calls(precision, math, double):
+def test_precision_reaches_both_calls(precision, math, fake):
     c = case("tanh")
     with jax.default_matmul_precision(precision):
         gradient = jax.jit(jax.grad(lambda rnn: rnn(c.x, implementation="cudnn")[0].sum()))
         jax.block_until_ready(gradient(c.rnn))
-    assert double["cudnnRNNBackwardWeights_v8"] > 0
-    assert double["forward math"] == double["backward math"] == double["weights math"] == math
+    assert fake["cudnnRNNBackwardWeights_v8"] > 0
+    assert fake["forward math"] == fake["backward math"] == fake["weights math"] == math
 
 
 @on_cudnn
@@ -71,32 +71,32 @@ def test_more_steps_than_cudnn_takes(vendor):
         ([f"weights {PERSIST_STATIC}", f"backward {SMALL_H}"], STANDARD),
     ],
 )
-def test_both_calls_use_the_first_algorithm_that_the_card_runs(refusals, algorithm, double):
+def test_both_calls_use_the_first_algorithm_that_the_gpu_runs(refusals, algorithm, fake):
     for refusal in refusals:
-        double[f"refuse {refusal}"] = 1
-    got, counts = double.counting(
+        fake[f"refuse {refusal}"] = 1
+    got, counts = fake.counting(
         lambda: train("cudnn", FULL, "persist_static small_h"),
         "cudnnRNNForward",
         "cudnnGetRNNWeightParams",
     )
     assert_close(got, expected("cudnn"))
-    assert double["forward algorithm"] == double["backward algorithm"] == algorithm
+    assert fake["forward algorithm"] == fake["backward algorithm"] == algorithm
     assert counts == [1, 0]  # neither the trial nor the check of the layout is repeated
 
 
-def test_ragged_rows_use_the_standard_algorithm(double):
+def test_ragged_rows_use_the_standard_algorithm(fake):
     for lengths, algorithm in [(FULL, PERSIST_STATIC), (RAGGED, STANDARD), (FULL, PERSIST_STATIC)]:
         train("cudnn", lengths, "persist_static small_h")
-        assert double["forward algorithm"] == double["backward algorithm"] == algorithm
+        assert fake["forward algorithm"] == fake["backward algorithm"] == algorithm
 
 
-def test_a_lack_of_memory_does_not_rule_an_algorithm_out(double):
-    double["fail allocate"] = 1
+def test_a_lack_of_memory_does_not_rule_an_algorithm_out(fake):
+    fake["fail allocate"] = 1
     with pytest.raises(ERRORS, match="out of memory"):
         train("cudnn", FULL, "persist_static small_h")
-    double["fail allocate"] = 0
+    fake["fail allocate"] = 0
     train("cudnn", FULL, "persist_static small_h")
-    assert double["forward algorithm"] == PERSIST_STATIC
+    assert fake["forward algorithm"] == PERSIST_STATIC
 
 
 @pytest.mark.parametrize(
@@ -106,17 +106,17 @@ def test_a_lack_of_memory_does_not_rule_an_algorithm_out(double):
         ({"x": floats(65_536, 3, 4), "y": floats(65_536, 3, 7)}, "NOT_SUPPORTED.*65535"),
     ],
 )
-def test_a_wrong_call_is_refused(changes, message, double):
+def test_a_wrong_call_is_refused(changes, message, fake):
     with pytest.raises(ERRORS, match=message):
         ffi("cudnn", "forward", **changes)
 
 
-def test_bfloat16_buffers(double):
+def test_bfloat16_buffers(fake):
     assert_close(train("cudnn", NONE, dtype="bfloat16"), expected("cudnn"), 4e-2)
-    assert (double["backward type"], double["backward math"]) == (BFLOAT16, TENSOR_OP_MATH)
+    assert (fake["backward type"], fake["backward math"]) == (BFLOAT16, TENSOR_OP_MATH)
 
 
-def test_the_double_loses_an_empty_row(double):
+def test_the_fake_loses_an_empty_row(fake):
     """The repairs would pass their tests without this quirk, and prove nothing."""
     _, h, _, _, _, dh0, _ = train("cudnn", LENGTHS)
     assert not np.asarray(h)[0, 1].any()

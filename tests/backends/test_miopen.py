@@ -87,31 +87,31 @@ def test_no_call_has_a_reserve_of_2_to_the_31_elements():
         ),
     ],
 )
-def test_the_handler_refuses_what_miopen_gets_wrong(changes, message, double):
+def test_the_handler_refuses_what_miopen_gets_wrong(changes, message, fake):
     with pytest.raises(ERRORS, match=message):
         ffi("miopen", "forward", **changes)
-    assert double["miopenRNNForward"] == 0
+    assert fake["miopenRNNForward"] == 0
 
 
-def test_the_handler_refuses_a_reserve_that_miopen_cannot_index(double):
-    double["extra_reserve_bytes"] = 4 * 2**31
+def test_the_handler_refuses_a_reserve_that_miopen_cannot_index(fake):
+    fake["extra_reserve_bytes"] = 4 * 2**31
     with pytest.raises(ERRORS, match=r"reserve to have under 2\^31 elements"):
         ffi("miopen", "forward")
 
 
-def test_only_ragged_rows_are_sorted_and_copied(double):
+def test_only_ragged_rows_are_sorted_and_copied(fake):
     for lengths, layout in [(FULL, PACKED), (RAGGED, PADDED)]:
         train("miopen", lengths)
-        assert double["layout"] == layout
+        assert fake["layout"] == layout
 
 
-def test_the_descriptor_that_leaks_is_made_once(double):
+def test_the_descriptor_that_leaks_is_made_once(fake):
     for _ in range(3):
         train("miopen", FULL)
-    assert double["miopenCreateRNNDescriptor"] == 1
+    assert fake["miopenCreateRNNDescriptor"] == 1
 
 
-def test_the_double_spoils_padding(double):
+def test_the_fake_spoils_padding(fake):
     """The repairs would pass their tests without this quirk, and prove nothing."""
     y, _, _, _, dx, _, _ = train("miopen", RAGGED)
     for sequence in (y, dx):

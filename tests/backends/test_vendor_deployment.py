@@ -11,9 +11,9 @@ import jaxrnn
 @pytest.mark.parametrize(
     ("mode", "traced_lengths"), [("automatic", False), ("explicit", True), ("shard_map", True)]
 )
-def test_a_sharded_batch_is_never_gathered(mode, traced_lengths, doubled, double):
-    sharded.check_data_parallel(mode, doubled.name, 1, traced_lengths)
-    assert double["weights calls"] == 1 + 4
+def test_a_sharded_batch_is_never_gathered(mode, traced_lengths, faked, fake):
+    sharded.check_data_parallel(mode, faked.name, 1, traced_lengths)
+    assert fake["weights calls"] == 1 + 4
 
 
 def test_an_exported_gradient_runs(vendor):

@@ -12,7 +12,7 @@ import oracle
 import pytest
 from cases import assert_close, case, cast
 from direct import FULL, expected, ffi, train
-from fakes import ERRORS, Double
+from fakes import ERRORS, Fake
 
 import jaxrnn
 from jaxrnn import _native
@@ -45,9 +45,9 @@ def assert_works(y):
     ],
 )
 def test_a_missing_or_old_library(
-    name, setting, value, message, double, double_path, tmp_path, monkeypatch
+    name, setting, value, message, fake, fake_path, tmp_path, monkeypatch
 ):
-    fresh = Double(shutil.copy(double_path, tmp_path))  # which has loaded nothing yet
+    fresh = Fake(shutil.copy(fake_path, tmp_path))  # which has loaded nothing yet
     target = f"fresh {name} {setting}"
     fresh.register(f"jaxrnn_{name}_forward_v1", under=target)
     assert fresh["dlopen"] == 0
@@ -74,31 +74,31 @@ def test_a_missing_or_old_library(
     "failing, message",
     [("{}RNNForward", "RNNForward failed with"), ("allocate", r"out of memory for \d+ bytes")],
 )
-def test_a_failure_reaches_the_user(failing, message, doubled, double):
-    double["fail " + failing.format(doubled.name)] = 1
+def test_a_failure_reaches_the_user(failing, message, faked, fake):
+    fake["fail " + failing.format(faked.name)] = 1
     with pytest.raises(ERRORS, match=f"jaxrnn: .*{message}"):
-        jax.block_until_ready(step(doubled.name, CASE.rnn, CASE.x, FULL))
-    double["fail " + failing.format(doubled.name)] = 0
-    assert_works(step(doubled.name, CASE.rnn, CASE.x, FULL)[1])
+        jax.block_until_ready(step(faked.name, CASE.rnn, CASE.x, FULL))
+    fake["fail " + failing.format(faked.name)] = 0
+    assert_works(step(faked.name, CASE.rnn, CASE.x, FULL)[1])
 
 
 @pytest.mark.parametrize("extra_reserve_bytes", [0, 1 << 16])
-def test_every_failure_is_reported_and_leaks_nothing(extra_reserve_bytes, doubled, double):
+def test_every_failure_is_reported_and_leaks_nothing(extra_reserve_bytes, faked, fake):
     def attempt(failing_call):
-        double.reset()
-        double["fail_at_call"], double["extra_reserve_bytes"] = failing_call, extra_reserve_bytes
-        return train(doubled.name, FULL)
+        fake.reset()
+        fake["fail_at_call"], fake["extra_reserve_bytes"] = failing_call, extra_reserve_bytes
+        return train(faked.name, FULL)
 
     attempt(0)
-    calls = double["calls"]
+    calls = fake["calls"]
     assert calls > 40
     for failing_call in range(1, calls + 1):
-        handles = double["live handles"]
+        handles = fake["live handles"]
         with pytest.raises(ERRORS, match=r"jaxrnn: (\w+ failed with|out of memory)"):
             attempt(failing_call)
-        assert double["live descriptors"] == double["live allocations"] == 0
-        assert_close(train(doubled.name, FULL), expected(doubled.name))
-        assert double["live handles"] == handles + 1  # it went back to the pool
+        assert fake["live descriptors"] == fake["live allocations"] == 0
+        assert_close(train(faked.name, FULL), expected(faked.name))
+        assert fake["live handles"] == handles + 1  # it went back to the pool
 
 
 def test_eight_threads_give_the_bits_of_a_serial_run(vendor):
@@ -118,4 +118,4 @@ def test_eight_threads_give_the_bits_of_a_serial_run(vendor):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         got = list(pool.map(at_once, range(8)))
     assert_close(got, [work(n) for n in range(8)], 0)
-    assert vendor.double is None or 1 <= vendor.double[f"{vendor.name}Create"] <= 8
+    assert vendor.fake is None or 1 <= vendor.fake[f"{vendor.name}Create"] <= 8

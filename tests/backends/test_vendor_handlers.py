@@ -62,31 +62,31 @@ def test_float16_buffers(vendor):
     assert_close(train(vendor.name, NONE, dtype="float16"), expected(vendor.name), 5e-3)
 
 
-def test_a_reserve_that_the_library_has_outgrown_is_computed_again(doubled, double):
-    double["extra_reserve_bytes"] = 1 << 16
-    assert_close(train(doubled.name, FULL), expected(doubled.name))
-    assert double["forward calls"] == 2
+def test_a_reserve_that_the_library_has_outgrown_is_computed_again(faked, fake):
+    fake["extra_reserve_bytes"] = 1 << 16
+    assert_close(train(faked.name, FULL), expected(faked.name))
+    assert fake["forward calls"] == 2
 
 
 @pytest.mark.parametrize("change", ["extra_weight_bytes", "shift_matrices", "shift_biases"])
-def test_another_weight_layout_is_refused(change, doubled, double):
-    double[change] = 4
+def test_another_weight_layout_is_refused(change, faked, fake):
+    fake[change] = 4
     with pytest.raises(ERRORS, match="unknown weight layout"):
-        train(doubled.name, FULL, "persist_static small_h")
-    assert double["forward calls"] == 0
+        train(faked.name, FULL, "persist_static small_h")
+    assert fake["forward calls"] == 0
 
 
-def test_the_double_spends_a_reserve(doubled):
+def test_the_fake_spends_a_reserve(faked):
     """The alias would pass its tests without this quirk, and prove nothing."""
-    out = ffi(doubled.name, "forward")
-    first = ffi(doubled.name, "backward", y=out["y"], reserve=out["reserve"])
-    second = ffi(doubled.name, "backward", y=out["y"], reserve=first["spent_reserve"])
+    out = ffi(faked.name, "forward")
+    first = ffi(faked.name, "backward", y=out["y"], reserve=out["reserve"])
+    second = ffi(faked.name, "backward", y=out["y"], reserve=first["spent_reserve"])
     assert np.abs(np.subtract(first["dx"], second["dx"])).max() > 1e-2
 
 
-def test_handles_are_pooled_by_device_and_stream(doubled, double):
-    first = double["device"]
+def test_handles_are_pooled_by_device_and_stream(faked, fake):
+    first = fake["device"]
     for _, device, stream in itertools.product(range(2), (first, -first), (0, 1)):
-        double["device"], double["stream"] = device, stream
-        train(doubled.name, FULL)
-    assert double[f"{doubled.name}Create"] == 4
+        fake["device"], fake["stream"] = device, stream
+        train(faked.name, FULL)
+    assert fake[f"{faked.name}Create"] == 4

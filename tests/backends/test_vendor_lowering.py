@@ -1,4 +1,4 @@
-"""The programs that a card would get, and the calls that no vendor serves. No double."""
+"""The programs that a GPU would get, and the calls that no vendor serves. No fake."""
 
 import functools
 import re

@@ -133,9 +133,9 @@ def expected(transform, cell):
 def test_transform(transform, cell, counts, vendor):
     run = on(vendor.name, transform, cell)
     assert_close(run(), expected(transform, cell))
-    if vendor.double is None:
+    if vendor.fake is None:
         return
-    _, calls = vendor.double.counting(run, *CALLS)
+    _, calls = vendor.fake.counting(run, *CALLS)
     # XLA may merge a checkpoint's two forward calls.
     assert calls == counts or (transform is checkpoint and calls == [1, 1, 1])
 
@@ -147,10 +147,10 @@ def test_one_eager_vjp_serves_many_cotangents(vendor):
     assert_close(pull_back(outputs), first, 0)
 
 
-def test_inference_saves_nothing(doubled, double):
+def test_inference_saves_nothing(faked, fake):
     c = small("lstm")
     with jax.disable_jit():
-        got = c.rnn(c.x, implementation=doubled.name)
+        got = c.rnn(c.x, implementation=faked.name)
     assert_close(got, c.rnn(c.x, implementation="reference"))
-    assert double["forward calls"] > 0
-    assert double["training"] == 0
+    assert fake["forward calls"] > 0
+    assert fake["training"] == 0

@@ -71,15 +71,15 @@ def test_dropout_draws_the_same_mask_as_the_reference(vendor):
     assert_close(got, c.rnn(c.x, implementation="reference", **options))
 
 
-def test_only_traced_lengths_cost_a_sync(doubled, double):
+def test_only_traced_lengths_cost_a_sync(faked, fake):
     c = case("tanh")
 
     def loss(x, lengths):
-        return jnp.sum(c.rnn(x, lengths=lengths, implementation=doubled.name)[0] ** 2)
+        return jnp.sum(c.rnn(x, lengths=lengths, implementation=faked.name)[0] ** 2)
 
     def run(function, *args):
         jitted = jax.jit(jax.grad(function))
-        return double.counting(lambda: jitted(c.x, *args), "syncs")
+        return fake.counting(lambda: jitted(c.x, *args), "syncs")
 
     assert run(loss, None)[1] == [0]
     traced, syncs = run(loss, LENGTHS)

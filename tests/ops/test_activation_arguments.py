@@ -1,4 +1,4 @@
-"""What `jaxrnn.activations` refuses, and the programs that a card would get. No double."""
+"""What `jaxrnn.activations` refuses, and the programs that a GPU would get. No fake."""
 
 import functools
 

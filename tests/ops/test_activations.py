@@ -39,7 +39,7 @@ RANKS = [(2, 3, 1, 2, 1, 1, 2, 1, 3)[:rank] for rank in range(10)]
 FORWARD, BACKWARD = (f"jaxrnn_cudnn_activation_{d}_v1" for d in ("forward", "backward"))
 
 
-@pytest.fixture(params=["reference", "cudnn", "cudnn-card"])
+@pytest.fixture(params=["reference", "cudnn", "cudnn-gpu"])
 def implementation(request):
     if request.param == "reference":
         yield request.param
@@ -154,17 +154,17 @@ def test_vmap_over_some_arguments_leaves_accumulate_unchanged(implementation):
     assert_close(total, draw((4, 3), 2), 0)
 
 
-def test_both_modes_and_the_sum_run_on_cudnn(double):
+def test_both_modes_and_the_sum_run_on_cudnn(fake):
     x, sigmoid = draw(3), function("sigmoid", "cudnn")
     calls = "cudnnActivationForward", "cudnnActivationBackward"
     for derivative in (jax.jacfwd, jax.jacrev):
-        got, counts = double.counting(functools.partial(jax.jit(derivative(sigmoid)), x), *calls)
+        got, counts = fake.counting(functools.partial(jax.jit(derivative(sigmoid)), x), *calls)
         assert_close(got, np.diag(NUMPY["sigmoid"][1](x)))
-        assert (counts, double["beta"]) == ([1, 1], 0)
+        assert (counts, fake["beta"]) == ([1, 1], 0)
     jax.block_until_ready(
         activations.backward("relu", x, x, x, accumulate=x, implementation="cudnn")
     )
-    assert (double["beta"], double["cuMemcpyDtoDAsync_v2"]) == (1, 0)
+    assert (fake["beta"], fake["cuMemcpyDtoDAsync_v2"]) == (1, 0)
 
 
 @on_cudnn
@@ -179,15 +179,15 @@ def test_more_elements_than_cudnn_takes(vendor):
     size, ends = 2**31 + 3, [0, 2**30 - 1, 2**30, 2**31 - 1, 2**31, 2**31 + 2]
     x = np.frombuffer(mmap.mmap(-1, 2 * size), np.float16)  # pages cost nothing until touched
     x[ends] = values = np.arange(1, 7) / 4
-    if vendor.double is not None:
-        vendor.double["ends_only"] = 1
+    if vendor.fake is not None:
+        vendor.fake["ends_only"] = 1
     y = activations.tanh(jax.device_put(x, may_alias=True), implementation="cudnn")
     assert_close(np.asarray(y)[ends], np.tanh(values), 1e-3)
     vendor.assert_ledger({"cudnnActivationForward": 3})
 
 
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
-def test_shards_are_never_gathered(mode, double):
+def test_shards_are_never_gathered(mode, fake):
     kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
     mesh = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2, devices=jax.devices("cpu"))
     x, spec, tanh = draw((4, 3, 6)), P("a", None, "b"), function("tanh", "cudnn")
@@ -203,7 +203,7 @@ def test_shards_are_never_gathered(mode, double):
         compiled = jax.jit(run).lower(shards).compile()
         assert_close(compiled(shards), np.tanh(x) + x / np.cosh(x) ** 2 + np.maximum(x, 0))
     assert not re.search("all-gather|all-to-all|all-reduce|collective-permute", compiled.as_text())
-    assert double["cudnnActivationBackward"] == 2 * 4
+    assert fake["cudnnActivationBackward"] == 2 * 4
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_shards_are_never_gathered(mode, double):
         ("piece", np.int64(2**31)),
     ],
 )
-def test_a_wrong_direct_call_is_refused(name, value, double):
+def test_a_wrong_direct_call_is_refused(name, value, fake):
     given = dict.fromkeys(("x", "y", "dy", "dx"), np.zeros(3))
     given |= {"name": "relu", "coefficient": np.float64(0), "piece": np.int64(2)} | {name: value}
     attributes = {key: given.pop(key) for key in ("name", "coefficient", "piece")}
@@ -229,18 +229,18 @@ def test_a_wrong_direct_call_is_refused(name, value, double):
     if name in ("x", "y"):
         with pytest.raises(ERRORS, match=f"jaxrnn: {name} must"):
             jax.block_until_ready(jax.ffi.ffi_call(FORWARD, given["y"])(given["x"], **attributes))
-    assert double["cudnnActivationForward"] == double["cudnnActivationBackward"] == 0
+    assert fake["cudnnActivationForward"] == fake["cudnnActivationBackward"] == 0
 
 
-def test_every_failure_is_reported_and_leaks_nothing(double):
+def test_every_failure_is_reported_and_leaks_nothing(fake):
     x = draw(3)
     gradient = jax.jit(jax.grad(lambda x: function("tanh", "cudnn")(x).sum()))
     jax.block_until_ready(gradient(x))
-    calls = double["calls"]
+    calls = fake["calls"]
     assert calls > 10
     for failing_call in range(1, calls + 1):
-        double.reset()
-        double["fail_at_call"] = failing_call
+        fake.reset()
+        fake["fail_at_call"] = failing_call
         with pytest.raises(ERRORS, match=r"jaxrnn: cudnn\w+ failed.*injected"):
             jax.block_until_ready(gradient(x))
         assert_close(gradient(x), NUMPY["tanh"][1](x))

@@ -9,12 +9,12 @@ import pytest
 from docs import make_api
 
 ROOT = Path(__file__).parents[2]
-NEEDS_A_CARD = re.compile(r'implementation="(cuda|cudnn|miopen)"')
+NEEDS_A_GPU = re.compile(r'implementation="(cuda|cudnn|miopen)"')
 
 
 def examples(page, language):
     blocks = re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    return [block for block in blocks if not NEEDS_A_CARD.search(block)]
+    return [block for block in blocks if not NEEDS_A_GPU.search(block)]
 
 
 PAGES = {

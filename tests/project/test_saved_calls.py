@@ -103,7 +103,7 @@ def load(path):
 def test_a_saved_program_runs_and_means_the_same(path, request):
     (args, _, loops), order = PROGRAMS[path.stem]
     if not path.stem.startswith("cpu"):
-        request.getfixturevalue("software_card" if path.stem.startswith("cuda_") else "double")
+        request.getfixturevalue("emulator" if path.stem.startswith("cuda_") else "fake")
     on_the_cpu = dataclasses.replace(load(path), platforms=("cpu",))
     want = derivatives(loops, order, cast(args, "float64"), oracle.np, oracle.gradient)
     tolerance = 6e-2 if path.stem.endswith("bfloat16") else 2e-5

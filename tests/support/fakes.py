@@ -1,4 +1,4 @@
-"""Builds the shipped handlers together with the doubles, and lets JAX run them on the CPU."""
+"""Builds the shipped handlers together with the fakes, and lets JAX run them on the CPU."""
 
 import contextlib
 import ctypes
@@ -29,7 +29,7 @@ FLOAT, DOUBLE, HALF, BFLOAT16 = 0, 1, 2, 9
 # XLA raises either, depending on the error's code and on whether the call ran asynchronously.
 ERRORS = jax.errors.JaxRuntimeError, ValueError
 # Narrows the `vendor` fixture.
-on_cudnn = pytest.mark.parametrize("vendor", ["cudnn", "cudnn-card"], indirect=True)
+on_cudnn = pytest.mark.parametrize("vendor", ["cudnn", "cudnn-gpu"], indirect=True)
 
 
 def compile_source(source, *options):
@@ -45,7 +45,7 @@ def _unit(sources):
 
 
 def build(cache):
-    """The path of the doubles, compiled only if a source, a flag or jaxlib has changed."""
+    """The path of the fakes, compiled only if a source, a flag or jaxlib has changed."""
     folders = [LIB / name for name in ("ffi", "vendor", "cuda")]
     folders += [HERE / "fake_libraries", HERE / "emulated_gpu"]
     files = [
@@ -58,26 +58,26 @@ def build(cache):
     digest = hashlib.sha256(repr((COMPILER, jax.__version__)).encode())
     for path in files:
         digest.update(path.read_bytes())
-    library = cache / f"double-{digest.hexdigest()[:16]}.so"
+    library = cache / f"fake-{digest.hexdigest()[:16]}.so"
     with open(cache / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # against other pytest workers
         if not library.exists():
             kernels = LIB / "cell.h", *sorted((LIB / "cuda/kernels").iterdir())
             embed = sys.executable, LIB / "cuda/embed.py", cache / "cuda_kernel_text.inc", *kernels
             subprocess.run(embed, check=True)
-            # Only the card in software needs optimising, and one unit parses XLA's headers once.
-            card = [HERE / "emulated_gpu/card.cc", HERE / "emulated_gpu/numbers.cc"]
-            rest = [path for path in files if path.suffix == ".cc" and path not in card]
+            # Only the emulator needs optimising, and one unit parses XLA's headers once.
+            emulator = [HERE / "emulated_gpu/card.cc", HERE / "emulated_gpu/numbers.cc"]
+            rest = [path for path in files if path.suffix == ".cc" and path not in emulator]
             options = "-fPIC", "-fvisibility=hidden", "-pthread", "-I", cache, "-I", HERE
-            compile_source(_unit(card), *options, "-O2", "-c", "-o", cache / "card.o")
+            compile_source(_unit(emulator), *options, "-O2", "-c", "-o", cache / "emulator.o")
             partial = library.with_suffix(".partial")
-            outputs = "-shared", "-x", "none", cache / "card.o", "-o", partial, "-ldl"
+            outputs = "-shared", "-x", "none", cache / "emulator.o", "-o", partial, "-ldl"
             compile_source(_unit([HERE / "fake_libraries/loader.h", *rest]), *options, *outputs)
             partial.rename(library)
     return library
 
 
-class Double:
+class Fake:
     """All the libraries. Indexing reads and writes their counts and their settings."""
 
     def __init__(self, path):
@@ -115,10 +115,10 @@ class Double:
 
 
 class Vendor(NamedTuple):
-    """Where a test's calls go: to the double, or to a card if `double` is None."""
+    """Where a test's calls go: to the fake, or to a GPU if `fake` is None."""
 
     name: str
-    double: Any
+    fake: Any
 
     @property
     def library(self):
@@ -128,25 +128,25 @@ class Vendor(NamedTuple):
         return f"jaxrnn_{self.name}_{direction}_v1"
 
     def assert_ledger(self, expected):
-        """A card keeps no ledger."""
-        if self.double is not None:
-            assert {name: self.double[name] for name in expected} == expected
+        """A GPU keeps no ledger."""
+        if self.fake is not None:
+            assert {name: self.fake[name] for name in expected} == expected
 
 
 @contextlib.contextmanager
 def reaching(request):
-    """The vendor that a fixture's parameter names: "cudnn" is a double, and "cudnn-card" real."""
-    name, _, on_card = request.param.partition("-")
-    if not on_card:
-        yield Vendor(name, request.getfixturevalue("double"))
+    """The vendor that a fixture's parameter names: "cudnn" is a fake, and "cudnn-gpu" real."""
+    name, _, on_gpu = request.param.partition("-")
+    if not on_gpu:
+        yield Vendor(name, request.getfixturevalue("fake"))
         return
     vendor = Vendor(name, None)
     try:
-        card = jax.devices(vendor.library.platform)[0]
+        device = jax.devices(vendor.library.platform)[0]
     except RuntimeError:
-        pytest.skip(f"no {vendor.library.platform} card")
+        pytest.skip(f"no {vendor.library.platform} GPU")
     # The tolerances are for true float32.
-    with jax.default_device(card), jax.default_matmul_precision("highest"):
+    with jax.default_device(device), jax.default_matmul_precision("highest"):
         yield vendor
 
 

@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels' real source on the card in software, and asks the planner about cards."""
+"""Runs the CUDA kernels' real source on the emulator, and asks the planner about GPUs."""
 
 import contextlib
 import ctypes
@@ -26,14 +26,19 @@ FORMATS = ["bf16", "f16", "tf32", "f32"]
 ROUTES = ["block", "cluster", "memory"]
 
 
-class Card(NamedTuple):
+class GpuModel(NamedTuple):
     architecture: int
     multiprocessors: int
     shared_bytes: int
 
 
-A100, H100, B200 = Card(80, 108, 163 << 10), Card(90, 132, 227 << 10), Card(100, 148, 227 << 10)
-H100_PCIE, A10 = Card(90, 114, 227 << 10), Card(86, 72, 99 << 10)
+A100, A10 = GpuModel(80, 108, 163 << 10), GpuModel(86, 72, 99 << 10)
+H100, H100_PCIE = GpuModel(90, 132, 227 << 10), GpuModel(90, 114, 227 << 10)
+B200 = GpuModel(100, 148, 227 << 10)
+    GpuModel(80, 108, 163 << 10),
+    GpuModel(90, 132, 227 << 10),
+    GpuModel(100, 148, 227 << 10),
+)
 
 
 class Plan(NamedTuple):
@@ -53,25 +58,23 @@ def _text(function, *args):
     return function(*args).decode(errors="replace")
 
 
-def plans(double, cell, kind, format, hidden, card, only=""):
+def plans(fake, cell, kind, format, hidden, model, only=""):
     variant = (ctypes.c_int * 4)(
         CELLS.index(cell), KINDS.index(kind), FORMATS.index(format), hidden
     )
-    lines = _text(double.library.probe_plans, variant, (ctypes.c_int * 3)(*card), only.encode())
+    lines = _text(fake.library.probe_plans, variant, (ctypes.c_int * 3)(*model), only.encode())
     rows = (line.split(" ", 4) for line in lines.split("\v")[:-1])
     return [Plan(name, *map(int, numbers), program) for name, *numbers, program in rows]
 
 
-def step_program(double, cell, linear, format):
-    return _text(
-        double.library.probe_step_program, CELLS.index(cell), linear, FORMATS.index(format)
-    )
+def step_program(fake, cell, linear, format):
+    return _text(fake.library.probe_step_program, CELLS.index(cell), linear, FORMATS.index(format))
 
 
-def compile_with_nvrtc(double, program, architecture):
+def compile_with_nvrtc(fake, program, architecture):
     """The first four bytes of the image and then the log, or else an error."""
     _load_nvrtc()
-    return _text(double.library.probe_compile, program.encode(), architecture)
+    return _text(fake.library.probe_compile, program.encode(), architecture)
 
 
 @functools.cache
@@ -83,24 +86,24 @@ def _load_nvrtc():
                 ctypes.CDLL(str(library))
 
 
-def configure(double, double_path, sabotage="true"):
-    """Kernels compiled for the host are kept beside the double. `sabotage` edits their source."""
-    cache = double_path.parent / "kernels"
+def configure(fake, fake_path, sabotage="true"):
+    """Kernels compiled for the host are kept beside the fake. `sabotage` edits their source."""
+    cache = fake_path.parent / "kernels"
     cache.mkdir(exist_ok=True)
-    twin = hashlib.sha256(
+    headers = hashlib.sha256(
         b"".join((HERE / f"emulated_gpu/{n}.h").read_bytes() for n in ("card", "device"))
     )
     options = "-shared -fPIC -Wno-unknown-pragmas -Werror -I ."
-    options += f" -DTWIN_{twin.hexdigest()} kernel.cc -o kernel.so"
-    command = ["env", "-u", "LD_PRELOAD", *COMPILER, *options.split(), "-I", HERE, double_path]
+    options += f" -DEMULATOR_{headers.hexdigest()} kernel.cc -o kernel.so"
+    command = ["env", "-u", "LD_PRELOAD", *COMPILER, *options.split(), "-I", HERE, fake_path]
     script = f"{sabotage} && {shlex.join(map(str, command))}"
-    double.library.twin_configure(script.encode(), bytes(cache))
+    fake.library.twin_configure(script.encode(), bytes(cache))
 
 
-def pose_as(double, card):
+def pose_as(fake, model):
     """A new device, so that the handlers choose their plans anew."""
-    double.reset()
-    double["architecture"], double["multiprocessors"], double["shared bytes"] = card
+    fake.reset()
+    fake["architecture"], fake["multiprocessors"], fake["shared bytes"] = model
 
 
 @contextlib.contextmanager
@@ -127,37 +130,37 @@ def cpu_posing_as_cuda():
 
 
 class Gpu(NamedTuple):
-    """Where a test's kernels run: on the card in software, or on a real one if `double` is None."""
+    """Where a test's kernels run: on the emulator, or on a real one if `fake` is None."""
 
-    double: object
+    fake: object
 
-    def pose_as(self, card):
-        if self.double is not None:
-            pose_as(self.double, card)
+    def pose_as(self, model):
+        if self.fake is not None:
+            pose_as(self.fake, model)
 
     def launches(self):
-        """By route. A real card keeps no count."""
-        return self.double and {route: self.double[route] for route in ROUTES if self.double[route]}
+        """By route. A real GPU keeps no count."""
+        return self.fake and {route: self.fake[route] for route in ROUTES if self.fake[route]}
 
     def needs_clusters(self):
-        if self.double is None and float(_native.cards()[0].compute_capability) < 9:
-            pytest.skip("this card has no clusters")
+        if self.fake is None and float(_native.cards()[0].compute_capability) < 9:
+            pytest.skip("this GPU has no clusters")
 
 
 @contextlib.contextmanager
 def reaching(request):
-    if request.param == "twin":
-        yield Gpu(request.getfixturevalue("software_card"))
+    if request.param == "emulator":
+        yield Gpu(request.getfixturevalue("emulator"))
         return
     if not _native.cards():
-        pytest.skip("no cuda card")
+        pytest.skip("no cuda GPU")
     with jax.default_device(_native.cards()[0]):
         yield Gpu(None)
 
 
-def obstacle(double, ordinal, cell, format, hidden):
-    return _text(double.library.probe_obstacle, ordinal, cell.encode(), format.encode(), hidden)
+def obstacle(fake, ordinal, cell, format, hidden):
+    return _text(fake.library.probe_obstacle, ordinal, cell.encode(), format.encode(), hidden)
 
 
-def lowered_for_a_card(rnn, x, **options):
+def lowered_for_a_gpu(rnn, x, **options):
     return lowered("cuda", lambda rnn, x: rnn(x, **options), rnn, x)
