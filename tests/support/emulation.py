@@ -35,10 +35,6 @@ class GpuModel(NamedTuple):
 A100, A10 = GpuModel(80, 108, 163 << 10), GpuModel(86, 72, 99 << 10)
 H100, H100_PCIE = GpuModel(90, 132, 227 << 10), GpuModel(90, 114, 227 << 10)
 B200 = GpuModel(100, 148, 227 << 10)
-    GpuModel(80, 108, 163 << 10),
-    GpuModel(90, 132, 227 << 10),
-    GpuModel(100, 148, 227 << 10),
-)
 
 
 class Plan(NamedTuple):
