@@ -20,7 +20,7 @@ py_library(
 
 cc_binary(
     name = "_jaxrnn.so",
-    srcs = glob(["lib/*.cc"]),
+    srcs = glob(["lib/*.cc"]) + [":source_digest"],
     copts = COPTS,
     linkopts = [
         "-ldl",
@@ -50,6 +50,23 @@ cc_library(
     )
     for folder in PLAIN_FOLDERS
 ]
+
+# Measurements of this build's kernels are stored under a hash of their source.
+genrule(
+    name = "source_digest",
+    srcs = glob([
+        "lib/**/*.cc",
+        "lib/**/*.h",
+    ]),
+    outs = ["source_digest.cc"],
+    cmd = "$(location :digest) $@ $(SRCS)",
+    tools = [":digest"],
+)
+
+py_binary(
+    name = "digest",
+    srcs = ["lib/digest.py"],
+)
 
 # The CUDA kernels ship as text, which NVRTC compiles at run time.
 genrule(

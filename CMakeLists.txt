@@ -21,10 +21,18 @@ include_directories(lib)
 include_directories(SYSTEM "${JAXLIB_DIR}/include")
 add_compile_options(-Wall -Wextra)
 
+# Measurements of this build's kernels are stored under a hash of their source.
+file(GLOB_RECURSE hashed CONFIGURE_DEPENDS lib/*.h lib/*.cc)
+set(digest "${CMAKE_CURRENT_BINARY_DIR}/source_digest.cc")
+add_custom_command(
+  OUTPUT "${digest}"
+  COMMAND Python::Interpreter "${PROJECT_SOURCE_DIR}/lib/digest.py" "${digest}" ${hashed}
+  DEPENDS lib/digest.py ${hashed})
+
 # No GPU library is linked and no toolkit is needed: they are found at run time.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS lib/ffi/*.cc lib/runtime/*.cc lib/vendor/*.cc)
 # NO_EXTRAS turns link-time optimisation off, which would mix the instruction sets' code.
-pybind11_add_module(_jaxrnn NO_EXTRAS lib/module.cc ${sources})
+pybind11_add_module(_jaxrnn NO_EXTRAS lib/module.cc "${digest}" ${sources})
 target_link_libraries(_jaxrnn PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 add_subdirectory(lib/cpu)
 add_subdirectory(lib/cuda)

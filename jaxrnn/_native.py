@@ -31,7 +31,7 @@ def fault() -> str | None:
 
 def cpu_fault() -> str | None:
     """Why the CPU kernels cannot run, if so."""
-    return fault() or module.cpu_fault() or None
+    return fault() or module.cpu_unavailable() or None
 
 
 def cards(platform: str = "cuda") -> list[Any]:
@@ -44,20 +44,20 @@ def cards(platform: str = "cuda") -> list[Any]:
 
 def cuda_fault() -> str | None:
     """Why the CUDA kernels cannot run, if so. With no card, nothing stops lowering for one."""
-    return (fault() or module.cuda_fault() or None) if cards() else None
+    return (fault() or module.cuda_unavailable() or None) if cards() else None
 
 
 def cuda_obstacle(cell: str, format: str, hidden: int) -> str | None:
     """Why some card cannot hold a cell's sweeps, if so. Needs there to be no `cuda_fault`."""
-    reasons = (module.cuda_obstacle(c.local_hardware_id, cell, format, hidden) for c in cards())
+    reasons = (module.cuda_unsupported(c.local_hardware_id, cell, format, hidden) for c in cards())
     return next(filter(None, reasons), None)
 
 
 def cudnn_fault() -> str | None:
     """Why cuDNN cannot run, if so. Loads it."""
-    return fault() or module.cudnn_fault() or None
+    return fault() or module.cudnn_unavailable() or None
 
 
 def miopen_fault() -> str | None:
     """Why MIOpen cannot run, if so. Loads it."""
-    return fault() or module.miopen_fault() or None
+    return fault() or module.miopen_unavailable() or None

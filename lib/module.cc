@@ -13,6 +13,9 @@
 namespace py = pybind11;
 
 namespace jaxrnn {
+
+extern const char kSourceDigest[];  // written by digest.py
+
 namespace {
 
 py::dict AsCapsules(const Registrations& registrations) {
@@ -35,15 +38,19 @@ py::dict AllRegistrations() {
 }  // namespace
 
 PYBIND11_MODULE(_jaxrnn, m) {
+  m.attr("SOURCE_DIGEST") = &kSourceDigest[0];
   m.def("registrations", &AllRegistrations);
-  m.def("cpu_fault", [] { return cpu::ChosenInstructionSet().fault; });
+  m.def("cpu_unavailable", [] { return cpu::ChosenInstructionSet().unavailable; });
   m.def("cpu_instruction_set", [] { return cpu::ChosenInstructionSet().name; });
   m.def("cpu_instruction_sets", &cpu::AvailableInstructionSets);
-  m.def("take_peak_scratch_bytes", &cpu::TakePeakScratchBytes);
-  m.def("cuda_fault", &cuda::Fault);
-  m.def("cuda_obstacle", &cuda::Obstacle);
-  m.def("cudnn_fault", &cudnn::Fault);
-  m.def("miopen_fault", &miopen::Fault);
+  m.def("take_peak_scratch_bytes", &TakePeakScratchBytes);
+  m.def("cuda_unavailable", &cuda::Unavailable);
+  m.def("cuda_versions", &cuda::Versions);
+  m.def("cuda_unsupported", &cuda::Unsupported);
+  m.def("cudnn_unavailable", &cudnn::Unavailable);
+  m.def("cudnn_versions", &cudnn::Versions);
+  m.def("miopen_unavailable", &miopen::Unavailable);
+  m.def("miopen_versions", &miopen::Versions);
 }
 
 }  // namespace jaxrnn

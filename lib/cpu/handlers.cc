@@ -21,7 +21,7 @@ namespace jaxrnn::cpu {
 namespace {
 
 namespace ffi = xla::ffi;
-using buffers::Check, buffers::FillSlots, buffers::Invalid;
+using buffers::Check, buffers::FillSlots;
 using buffers::Shape, buffers::ShapeOf, buffers::Slot;
 using NameSet = uint32_t;
 
@@ -97,7 +97,7 @@ ffi::Error CheckNothingIsMissing(Cell cell, Kind kind, const Buffers& buffers) {
   for (int role = 0; role < kRoleCount; ++role) {
     for (int name = 0; name < kNameCount; ++name) {
       if ((required[role] & Set(name)) && !buffers.named[role][name]) {
-        return Invalid(Word(kind, role, name), "is missing");
+        return Invalid(Word(kind, role, name), " is missing");
       }
     }
   }
@@ -108,17 +108,17 @@ ffi::Error CheckNothingIsMissing(Cell cell, Kind kind, const Buffers& buffers) {
 ffi::Error CheckShapes(Cell cell, Kind kind, const Buffers& buffers, Sizes& n) {
   const ffi::DataType type = buffers.named[kValue][kWhh]->element_type();
   const Shape w_hh = ShapeOf(*buffers.named[kValue][kWhh]), x = ShapeOf(*buffers.named[kValue][kX]);
-  if (type != ffi::F32 && type != ffi::F64) return Invalid("w_hh", "must be float32 or float64");
-  if (w_hh.size() < 2) return Invalid("w_hh", "must have at least two axes");
-  if (x.size() < w_hh.size()) return Invalid("x", "must have at least as many axes as w_hh");
+  if (type != ffi::F32 && type != ffi::F64) return Invalid("w_hh must be float32 or float64");
+  if (w_hh.size() < 2) return Invalid("w_hh must have at least two axes");
+  if (x.size() < w_hh.size()) return Invalid("x must have at least as many axes as w_hh");
   const Shape groups(w_hh.begin(), w_hh.end() - 2);
   const Shape batch(x.begin() + groups.size() + 1, x.end() - 1);
   const int64_t hidden = w_hh[groups.size()];
   n = {1, x[groups.size()], 1, x.back(), hidden, GateCount(cell) * hidden};
   for (int64_t size : groups) n.groups *= size;
   for (int64_t size : batch) n.batch *= size;
-  if (n.hidden == 0) return Invalid("w_hh", "must have at least one row");
-  if (n.steps == 0 || n.inputs == 0) return Invalid("x", "must have a step and a feature");
+  if (n.hidden == 0) return Invalid("w_hh must have at least one row");
+  if (n.steps == 0 || n.inputs == 0) return Invalid("x must have a step and a feature");
 
   Shape shape;  // reused: allocations are much of a small call's time
   const auto shape_of = [&](Name name) -> const Shape& {
@@ -172,7 +172,7 @@ template <Cell cell, Kind kind>
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                   std::string_view operands, std::string_view results, bool reverse) try {
   const InstructionSet& chosen = ChosenInstructionSet();
-  if (!chosen.kernels) return ffi::Error(ffi::ErrorCode::kFailedPrecondition, chosen.fault);
+  if (!chosen.kernels) return ffi::Error(ffi::ErrorCode::kFailedPrecondition, chosen.unavailable);
   Buffers buffers;
   Sizes sizes;
   ffi::Error error = FillSlots(args, rets, operands, results, [&](bool is_result, auto word) {

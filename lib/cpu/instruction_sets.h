@@ -10,8 +10,8 @@ namespace jaxrnn::cpu {
 
 struct InstructionSet {
   std::string name;
-  const KernelTable* kernels;  // null on a fault
-  std::string fault;
+  const KernelTable* kernels;  // null if `unavailable` gives a reason
+  std::string unavailable;
 };
 
 // The names of those that this processor can run, fastest first.

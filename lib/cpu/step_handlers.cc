@@ -19,7 +19,7 @@ template <Cell cell, bool linear>
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                   std::string_view operands, std::string_view results) try {
   const InstructionSet& chosen = ChosenInstructionSet();
-  if (!chosen.kernels) return ffi::Error(ffi::ErrorCode::kFailedPrecondition, chosen.fault);
+  if (!chosen.kernels) return ffi::Error(ffi::ErrorCode::kFailedPrecondition, chosen.unavailable);
   const auto step = ReadStepBuffers(cell, linear, args, rets, operands, results);
   if (step.has_error()) return step.error();
   RunStep(*step, *chosen.kernels, pool.num_threads(),

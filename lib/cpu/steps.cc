@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/flush_subnormals.h"
+#include "runtime/flush_subnormals.h"
 #include "runtime/scratch.h"
 
 namespace jaxrnn::cpu {

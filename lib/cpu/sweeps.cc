@@ -9,9 +9,9 @@
 #include <new>
 #include <utility>
 
-#include "cpu/flush_subnormals.h"
 #include "cpu/plan.h"
 #include "cpu/products.h"
+#include "runtime/flush_subnormals.h"
 #include "runtime/scratch.h"
 
 namespace jaxrnn::cpu {

@@ -13,11 +13,11 @@ constexpr int kOldestVersion = 12010;
 ffi::Error CheckVersion(const char* what, int version) {
   if (version >= kOldestVersion) return ffi::Error::Success();
   return ffi::Error::Internal(
-      vendor::Concat(what, " is for CUDA ", version / 1000, ".", version % 1000 / 10));
+      Concat(what, " is for CUDA ", version / 1000, ".", version % 1000 / 10));
 }
 
 ffi::Error LoadDriver(Driver& found) {
-  vendor::SharedLibrary library;
+  SharedLibrary library;
   JAXRNN_TRY(library.Open("libcuda.so.1"));
   // The version comes first: it explains a missing function better than the function's name.
   JAXRNN_TRY(library.Find("cuGetErrorString", found.cuGetErrorString));
@@ -34,16 +34,16 @@ ffi::Error Driver::Check(const char* function, DriverStatus status) const {
   if (status == kDriverSuccess) return ffi::Error::Success();
   const char* text = nullptr;
   if (cuGetErrorString(status, &text) != kDriverSuccess) text = "unknown";
-  return vendor::Failure(function, " failed with error ", int{status}, ": ", text);
+  return Failure(function, " failed with error ", int{status}, ": ", text);
 }
 
 ffi::Error Nvrtc::Check(const char* function, NvrtcStatus status) const {
   if (status == kNvrtcSuccess) return ffi::Error::Success();
-  return vendor::Failure(function, " failed with ", nvrtcGetErrorString(status));
+  return Failure(function, " failed with ", nvrtcGetErrorString(status));
 }
 
 ffi::Error LoadNvrtc(int driver_version, Nvrtc& found) {
-  vendor::SharedLibrary library;
+  SharedLibrary library;
   if (driver_version < 13000 || library.Open("libnvrtc.so.13").failure()) {
     JAXRNN_TRY(library.Open("libnvrtc.so.12"));
   }
@@ -55,7 +55,12 @@ ffi::Error LoadNvrtc(int driver_version, Nvrtc& found) {
 
 ffi::Error Api::Load() {
   JAXRNN_TRY(LoadDriver(*this));
-  return LoadNvrtc(version, *this);
+  JAXRNN_TRY(LoadNvrtc(version, *this));
+  int major = 0, minor = 0;
+  JAXRNN_CALL(*this, nvrtcVersion, &major, &minor);
+  versions =
+      Concat("driver ", version / 1000, ".", version % 1000 / 10, ", NVRTC ", major, ".", minor);
+  return ffi::Error::Success();
 }
 
 }  // namespace jaxrnn::cuda

@@ -112,12 +112,14 @@ struct Nvrtc {
 // Finds the newest NVRTC whose code a driver of this version can run.
 ffi::Error LoadNvrtc(int driver_version, Nvrtc& nvrtc);
 
-// For `vendor::LoadApi`.
+// For `LoadApi`.
 struct Api : Driver, Nvrtc {
   static constexpr char kNeeds[] =
       "NVIDIA's driver, and the NVRTC that jax[cuda] installs, both for CUDA 12.1 or later";
 
   using Driver::Check, Nvrtc::Check;
+  std::string versions;
+
   ffi::Error Load();
 };
 

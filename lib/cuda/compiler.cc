@@ -25,30 +25,28 @@ ffi::Error NearestArchitecture(const Nvrtc& nvrtc, int architecture, int& neares
   for (int other : known) {
     if (other <= architecture) nearest = std::max(nearest, other);
   }
-  return nearest ? ffi::Error::Success() : vendor::Failure("NVRTC lacks sm_", architecture);
+  return nearest ? ffi::Error::Success() : Failure("NVRTC lacks sm_", architecture);
 }
 
 std::string ProgramOf(const char* header, const std::string& constants) {
-  return vendor::Concat("#include \"cuda/kernels/plan.h\"\nnamespace jaxrnn::cuda { ", constants,
-                        " }\n#include \"cuda/kernels/", header, "\"\n");
+  return Concat("#include \"cuda/kernels/plan.h\"\nnamespace jaxrnn::cuda { ", constants,
+                " }\n#include \"cuda/kernels/", header, "\"\n");
 }
 
 }  // namespace
 
 std::string SweepProgram(const Plan& plan) {
   const Variant& v = plan.variant;
-  return ProgramOf(
-      "sweep.h", vendor::Concat("constexpr Plan kPlan{{Cell(", int(v.cell), "), Kind(", int(v.kind),
-                                "), Format(", int(v.format), "), ", v.hidden, ", ", v.absent,
-                                "}, Route(", int(plan.route), "), ", plan.units, ", ", plan.splits,
-                                ", ", plan.ahead, "};"));
+  return ProgramOf("sweep.h", Concat("constexpr Plan kPlan{{Cell(", int(v.cell), "), Kind(",
+                                     int(v.kind), "), Format(", int(v.format), "), ", v.hidden,
+                                     ", ", v.absent, "}, Route(", int(plan.route), "), ",
+                                     plan.units, ", ", plan.splits, ", ", plan.ahead, "};"));
 }
 
 std::string StepProgram(Cell cell, bool linear, Format format) {
-  return ProgramOf(
-      "single_step.h",
-      vendor::Concat("constexpr Cell kCell{", int(cell), "}; constexpr bool kLinear = ", linear,
-                     "; constexpr Format kFormat{", int(format), "};"));
+  return ProgramOf("single_step.h", Concat("constexpr Cell kCell{", int(cell),
+                                           "}; constexpr bool kLinear = ", linear,
+                                           "; constexpr Format kFormat{", int(format), "};"));
 }
 
 ffi::Error Compile(const Nvrtc& nvrtc, const std::string& program, int architecture,
@@ -56,7 +54,7 @@ ffi::Error Compile(const Nvrtc& nvrtc, const std::string& program, int architect
   int nearest = 0;
   JAXRNN_TRY(NearestArchitecture(nvrtc, architecture, nearest));
   const bool is_known = nearest == architecture;
-  const std::string target = vendor::Concat("-arch=", is_known ? "sm_" : "compute_", nearest);
+  const std::string target = Concat("-arch=", is_known ? "sm_" : "compute_", nearest);
   std::vector<const char*> options = {target.c_str(), "-std=c++17", "-default-device"};
   if (is_known) options.push_back("--ptxas-options=-v");
 
@@ -78,8 +76,7 @@ ffi::Error Compile(const Nvrtc& nvrtc, const std::string& program, int architect
   JAXRNN_TRY(read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, compiled.log));
   compiled.log = compiled.log.c_str();  // without its final zero
   if (status != kNvrtcSuccess) {
-    return vendor::Failure("NVRTC failed with ", nvrtc.nvrtcGetErrorString(status), ":\n",
-                           compiled.log);
+    return Failure("NVRTC failed with ", nvrtc.nvrtcGetErrorString(status), ":\n", compiled.log);
   }
   if (is_known) return read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, compiled.image);
   return read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, compiled.image);

@@ -24,7 +24,7 @@ Device::~Device() {
 }
 
 ffi::Error Device::Open() {
-  if (ffi::Error error = vendor::LoadApi(api_); error.failure()) {
+  if (ffi::Error error = LoadApi(api_); error.failure()) {
     return {ffi::ErrorCode::kFailedPrecondition,
             "jaxrnn: a CUDA kernel cannot run: " + error.message()};
   }
@@ -43,8 +43,8 @@ ffi::Error Device::Describe(Card& card) const {
 
 ffi::Error Device::Load(const std::string& program, Function& function) const {
   // Leaked, since XLA's threads may outlive static destructors.
-  static auto& images = *new vendor::Once<std::pair<int, std::string>, Compiled>;
-  static auto& functions = *new vendor::Once<std::pair<Context, std::string>, Function>;
+  static auto& images = *new Once<std::pair<int, std::string>, Compiled>;
+  static auto& functions = *new Once<std::pair<Context, std::string>, Function>;
   const auto load = [&](Function& loaded) {
     Card card;
     JAXRNN_TRY(Describe(card));

@@ -49,7 +49,7 @@ ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                 std::string_view operands, std::string_view results) {
   const auto step = ReadStepBuffers(cell, linear, args, rets, operands, results);
   if (step.has_error()) return step.error();
-  if (step->type == ffi::F64) return vendor::Invalid("z must not be float64 on a card");
+  if (step->type == ffi::F64) return Invalid("z must not be float64 on a card");
   if (step->rows == 0 || step->hidden == 0) return ffi::Error::Success();
   const auto by_name = [](const auto& inputs, const auto& states) {
     const auto at = [](const void* buffer) { return const_cast<void*>(buffer); };
@@ -80,7 +80,7 @@ ffi::Error CheckFit(int ordinal, const std::string& cell, const std::string& for
   Variant variant{};
   variant.hidden = hidden;
   JAXRNN_TRY(ParseVariant(cell, format, variant));
-  JAXRNN_TRY(vendor::LoadApi(api));
+  JAXRNN_TRY(LoadApi(api));
   JAXRNN_CALL(*api, cuDeviceGet, &device, ordinal);
   JAXRNN_TRY(DescribeCard(*api, device, card));
   for (Kind kind : {Kind::kForward, Kind::kTangent, Kind::kAdjoint}) {
@@ -104,9 +104,11 @@ Registrations Handlers() {
           {"jaxrnn_cuda_gru_step_linear_v1", StepEntry<Cell::kGru, true>}};
 }
 
-std::string Fault() { return vendor::FaultOf<Api>(); }
+std::string Unavailable() { return WhyUnavailable<Api>(); }
+std::string Versions() { return VersionsOf<Api>(); }
 
-std::string Obstacle(int ordinal, const std::string& cell, const std::string& format, int hidden) {
+std::string Unsupported(int ordinal, const std::string& cell, const std::string& format,
+                        int hidden) {
   return CheckFit(ordinal, cell, format, hidden).message();
 }
 

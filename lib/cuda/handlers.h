@@ -12,9 +12,13 @@ namespace jaxrnn::cuda {
 Registrations Handlers();
 
 // Why the driver or NVRTC cannot be used, or nothing. Loads them.
-std::string Fault();
+std::string Unavailable();
+
+// Their versions, or nothing if they are unavailable.
+std::string Versions();
 
 // Why the card with this ordinal cannot run one of a cell's sweeps, or nothing.
-std::string Obstacle(int ordinal, const std::string& cell, const std::string& format, int hidden);
+std::string Unsupported(int ordinal, const std::string& cell, const std::string& format,
+                        int hidden);
 
 }  // namespace jaxrnn::cuda

@@ -82,7 +82,7 @@ std::string NamedPlan() {
 ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& scratch, const Variant& variant,
                        Arguments arguments) {
   using Key = std::tuple<Context, Cell, Kind, Format, int, unsigned, std::string>;
-  static auto& kernels = *new vendor::Once<Key, Kernel>;
+  static auto& kernels = *new Once<Key, Kernel>;
   const std::string only = NamedPlan();
   const Kernel* kernel = nullptr;
   JAXRNN_TRY(kernels.Get(
@@ -99,7 +99,7 @@ ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& scratch, con
     const std::optional<void*> memory = scratch.Allocate(bytes, kPacketBytes);
     if (!memory) {
       return {ffi::ErrorCode::kResourceExhausted,
-              vendor::Concat("jaxrnn: out of memory for ", bytes, " bytes of a kernel's scratch")};
+              Concat("jaxrnn: out of memory for ", bytes, " bytes of a kernel's scratch")};
     }
     arguments.mailboxes = *memory;
     JAXRNN_CALL(device.driver(), cuMemsetD8Async, reinterpret_cast<DevicePointer>(*memory), 0xff,

@@ -91,9 +91,9 @@ Index Product(const Shape& shape) {
 }  // namespace
 
 ffi::Error ParseVariant(std::string_view cell, std::string_view format, Variant& variant) {
-  if (!Parse(kCellNames, cell, variant.cell)) return vendor::Invalid("cell ", cell, " is unknown");
+  if (!Parse(kCellNames, cell, variant.cell)) return Invalid("cell ", cell, " is unknown");
   if (Parse(kFormatNames, format, variant.format)) return ffi::Error::Success();
-  return vendor::Invalid("format ", format, " is unknown");
+  return Invalid("format ", format, " is unknown");
 }
 
 ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
@@ -108,26 +108,26 @@ ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
   };
   JAXRNN_TRY(buffers::FillSlots(args, rets, operands, results, find));
   for (const Field& field : fields) {
-    if (field.use == kRequired && !field.slot) return vendor::Invalid(field.name, " is missing");
+    if (field.use == kRequired && !field.slot) return Invalid(field.name, " is missing");
   }
 
   const Shape w_hh = buffers::ShapeOf(*fields[0].slot),
               sequence = buffers::ShapeOf(*fields[1].slot);
-  if (w_hh.size() < 2) return vendor::Invalid("w_hh must have at least two axes");
+  if (w_hh.size() < 2) return Invalid("w_hh must have at least two axes");
   if (sequence.size() < w_hh.size()) {
-    return vendor::Invalid(fields[1].name, " must have at least as many axes as w_hh");
+    return Invalid(fields[1].name, " must have at least as many axes as w_hh");
   }
   const Shape groups(w_hh.begin(), w_hh.end() - 2);
   const Shape batch(sequence.begin() + groups.size() + 1, sequence.end() - 1);
   const int64_t hidden = w_hh[groups.size()], steps = sequence[groups.size()];
   if (hidden < 1 || hidden > kMaxHidden) {
-    return vendor::Invalid("w_hh must have 1 to ", kMaxHidden, " rows, got ", hidden);
+    return Invalid("w_hh must have 1 to ", kMaxHidden, " rows, got ", hidden);
   }
   if (hidden % 2 == 1 && ValueType(variant.format) != ffi::F32) {
-    return vendor::Invalid("w_hh must have an even number of rows in a 16-bit format");
+    return Invalid("w_hh must have an even number of rows in a 16-bit format");
   }
   if (steps < 1 || steps > kMaxSteps) {
-    return vendor::Invalid(fields[1].name, " must have 1 to ", kMaxSteps, " steps, got ", steps);
+    return Invalid(fields[1].name, " must have 1 to ", kMaxSteps, " steps, got ", steps);
   }
   variant.hidden = static_cast<int>(hidden);
   arguments.steps = static_cast<int>(steps);
@@ -144,7 +144,7 @@ ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
     *field.pointer = field.slot->untyped_data();
     const size_t access = ffi::ByteWidth(field.type) * (field.parts > 0 && hidden % 2 == 0 ? 2 : 1);
     if (reinterpret_cast<uintptr_t>(*field.pointer) % access != 0) {
-      return vendor::Invalid(field.name, " must be aligned to ", access, " bytes");
+      return Invalid(field.name, " must be aligned to ", access, " bytes");
     }
   }
   ForEachOptional(arguments, [&](int bit, void* buffer) { variant.absent |= !buffer << bit; });

@@ -12,6 +12,7 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/errors.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxrnn::buffers {
@@ -19,10 +20,6 @@ namespace jaxrnn::buffers {
 namespace ffi = xla::ffi;
 using Shape = std::vector<int64_t>;
 using Slot = std::optional<ffi::AnyBuffer>;
-
-inline ffi::Error Invalid(std::string_view name, const std::string& problem) {
-  return ffi::Error::InvalidArgument("jaxrnn: " + std::string(name) + " " + problem);
-}
 
 inline std::vector<std::string_view> Words(std::string_view text) {
   std::vector<std::string_view> words;
@@ -47,18 +44,18 @@ template <typename FindSlot>
 ffi::Error FillSlots(ffi::RemainingArgs args, ffi::RemainingRets rets, std::string_view operands,
                      std::string_view results, FindSlot find_slot) {
   const std::vector<std::string_view> inputs = Words(operands), outputs = Words(results);
-  if (inputs.size() != args.size()) return Invalid("operands", "must name every operand");
-  if (outputs.size() != rets.size()) return Invalid("results", "must name every result");
+  if (inputs.size() != args.size()) return Invalid("operands must name every operand");
+  if (outputs.size() != rets.size()) return Invalid("results must name every result");
   for (size_t i = 0; i < inputs.size(); ++i) {
     Slot* slot = find_slot(/*is_result=*/false, inputs[i]);
-    if (!slot || *slot) return Invalid(inputs[i], "is repeated, or no operand of this target");
+    if (!slot || *slot) return Invalid(inputs[i], " is repeated, or no operand of this target");
     auto buffer = args.get<ffi::AnyBuffer>(i);
     if (buffer.has_error()) return buffer.error();
     *slot = *buffer;
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     Slot* slot = find_slot(/*is_result=*/true, outputs[i]);
-    if (!slot || *slot) return Invalid(outputs[i], "is repeated, or no result of this target");
+    if (!slot || *slot) return Invalid(outputs[i], " is repeated, or no result of this target");
     auto buffer = rets.get<ffi::AnyBuffer>(i);
     if (buffer.has_error()) return buffer.error();
     *slot = **buffer;
@@ -79,11 +76,12 @@ inline std::string Describe(const Shape& shape) {
 // `type_rule` ends the sentence "NAME must ...", as in "be int8".
 inline ffi::Error Check(std::string_view name, const ffi::AnyBuffer& buffer, ffi::DataType type,
                         std::string_view type_rule, const Shape& shape) {
-  if (buffer.element_type() != type) return Invalid(name, "must " + std::string(type_rule));
+  if (buffer.element_type() != type) return Invalid(name, " must " + std::string(type_rule));
   const auto sizes = buffer.dimensions();
   if (std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()))
     return ffi::Error::Success();
-  return Invalid(name, "must have shape " + Describe(shape) + ", got " + Describe(ShapeOf(buffer)));
+  return Invalid(name,
+                 " must have shape " + Describe(shape) + ", got " + Describe(ShapeOf(buffer)));
 }
 
 }  // namespace jaxrnn::buffers

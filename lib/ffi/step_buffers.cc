@@ -40,15 +40,15 @@ Slot* FindSlot(const StepBuffers& step, bool is_result, std::string_view word, S
 ffi::Error CheckShapes(const Slots& slots, StepBuffers& step) {
   for (int name = 0; name < kNameCount; ++name) {
     const std::string word = Word(step, kValue, name);
-    if (!word.empty() && !slots[kValue][name]) return Invalid(word, "is missing");
+    if (!word.empty() && !slots[kValue][name]) return Invalid(word, " is missing");
   }
   const std::string previous = Word(step, kValue, StepBuffers::kPrev);
   const ffi::DataType type = step.type = slots[kValue][StepBuffers::kPrev]->element_type();
   if (type != ffi::F32 && type != ffi::BF16 && type != ffi::F16 && type != ffi::F64) {
-    return Invalid(previous, "must be float32, bfloat16, float16 or float64");
+    return Invalid(previous, " must be float32, bfloat16, float16 or float64");
   }
   Shape shape = ShapeOf(*slots[kValue][StepBuffers::kPrev]);
-  if (shape.empty()) return Invalid(previous, "must have at least one axis");
+  if (shape.empty()) return Invalid(previous, " must have at least one axis");
   step.hidden = shape.back();
   step.rows = 1;
   for (size_t axis = 0; axis + 1 < shape.size(); ++axis) step.rows *= shape[axis];

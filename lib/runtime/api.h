@@ -2,7 +2,7 @@
 //
 //   Handle, Stream            the vendor's types
 //   kName, kNeeds             for messages: the library, and what must be installed
-//   Load()                    fills the table in
+//   Load()                    fills the table in, and `versions`, which names what it found
 //   Check(function, status)   turns a status into an error
 //   CreateHandle, SetStream
 //   CopyToHost                waits for all the work on the stream
@@ -21,14 +21,12 @@
   JAXRNN_TRY((api).Check(#function, (api).function(__VA_ARGS__)))
 
 // Gives `owner` a new descriptor, made by `<prefix>Create<Kind>Descriptor`.
-#define JAXRNN_CREATE(api, prefix, Kind, owner)                                 \
-  JAXRNN_TRY(::jaxrnn::vendor::Create(api, #prefix "Create" #Kind "Descriptor", \
-                                      (api).prefix##Create##Kind##Descriptor,   \
-                                      (api).prefix##Destroy##Kind##Descriptor, owner))
+#define JAXRNN_CREATE(api, prefix, Kind, owner)                         \
+  JAXRNN_TRY(::jaxrnn::Create(api, #prefix "Create" #Kind "Descriptor", \
+                              (api).prefix##Create##Kind##Descriptor,   \
+                              (api).prefix##Destroy##Kind##Descriptor, owner))
 
-namespace jaxrnn::vendor {
-
-namespace ffi = xla::ffi;
+namespace jaxrnn {
 
 // Loads the libraries at the first success. A failure is not remembered, since JAX brings its own
 // copies into the process only when its back end starts.
@@ -51,9 +49,16 @@ ffi::Error LoadApi(const Api*& api) {
 
 // Why the libraries cannot be used, or nothing.
 template <typename Api>
-std::string FaultOf() {
+std::string WhyUnavailable() {
   const Api* api = nullptr;
   return LoadApi(api).message();
+}
+
+// The libraries' versions, or nothing if they are unavailable.
+template <typename Api>
+std::string VersionsOf() {
+  const Api* api = nullptr;
+  return LoadApi(api).success() ? api->versions : "";
 }
 
 // A failure to destroy a descriptor has no remedy and nobody to tell.
@@ -75,4 +80,4 @@ ffi::Error Create(const Api& api, const char* name, Status (*create)(Desc*),
   return ffi::Error::Success();
 }
 
-}  // namespace jaxrnn::vendor
+}  // namespace jaxrnn

@@ -12,7 +12,9 @@
     if (::xla::ffi::Error failed = (__VA_ARGS__); failed.failure()) return failed; \
   } while (false)
 
-namespace jaxrnn::vendor {
+namespace jaxrnn {
+
+namespace ffi = xla::ffi;
 
 template <typename... Parts>
 std::string Concat(const Parts&... parts) {
@@ -31,4 +33,4 @@ xla::ffi::Error Failure(const Parts&... parts) {
   return xla::ffi::Error::Internal(Concat("jaxrnn: ", parts...));
 }
 
-}  // namespace jaxrnn::vendor
+}  // namespace jaxrnn

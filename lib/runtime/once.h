@@ -7,7 +7,7 @@
 
 #include "runtime/errors.h"
 
-namespace jaxrnn::vendor {
+namespace jaxrnn {
 
 // Each entry is made once, without holding up the others. A failure is not remembered.
 template <typename Key, typename Value>
@@ -38,4 +38,4 @@ class Once {
   std::map<Key, Entry> entries_;
 };
 
-}  // namespace jaxrnn::vendor
+}  // namespace jaxrnn

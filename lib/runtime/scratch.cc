@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #endif
 
-namespace jaxrnn::cpu {
+namespace jaxrnn {
 namespace {
 
 constexpr std::align_val_t kAlignment{kCacheLine};
@@ -47,4 +47,4 @@ void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t size) 
 
 size_t TakePeakScratchBytes() { return peak_bytes.exchange(held_bytes); }
 
-}  // namespace jaxrnn::cpu
+}  // namespace jaxrnn

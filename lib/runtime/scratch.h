@@ -9,7 +9,7 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
-namespace jaxrnn::cpu {
+namespace jaxrnn {
 
 inline constexpr int64_t kCacheLine = 64;
 
@@ -62,4 +62,4 @@ void PreferHugePages(void* data, size_t size);
 // The most scratch held at once since the last call of this function, for the benchmark.
 size_t TakePeakScratchBytes();
 
-}  // namespace jaxrnn::cpu
+}  // namespace jaxrnn

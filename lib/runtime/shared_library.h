@@ -5,7 +5,7 @@
 
 #include "runtime/errors.h"
 
-namespace jaxrnn::vendor {
+namespace jaxrnn {
 
 // Never unloaded: GPU libraries do not survive it.
 class SharedLibrary {
@@ -32,4 +32,4 @@ class SharedLibrary {
   void* library_ = nullptr;
 };
 
-}  // namespace jaxrnn::vendor
+}  // namespace jaxrnn

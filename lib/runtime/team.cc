@@ -10,10 +10,10 @@
 #include <sched.h>
 #endif
 
-#include "cpu/flush_subnormals.h"
+#include "runtime/flush_subnormals.h"
 #include "runtime/scratch.h"
 
-namespace jaxrnn::cpu {
+namespace jaxrnn {
 namespace {
 
 // A long wait means that the other thread has lost its processor. Only sleeping offers it this one.
@@ -111,4 +111,4 @@ int64_t UsableProcessors() {
   return std::max(1u, std::thread::hardware_concurrency());
 }
 
-}  // namespace jaxrnn::cpu
+}  // namespace jaxrnn

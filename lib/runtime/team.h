@@ -5,7 +5,7 @@
 #include <functional>
 #include <memory>
 
-namespace jaxrnn::cpu {
+namespace jaxrnn {
 
 // Hands a function to a thread pool, which may run it at once, late, or after the call has ended.
 using Scheduler = std::function<void(std::function<void()>)>;
@@ -47,4 +47,4 @@ class Team {
 // The processors that this process may run on. More spinning threads would only slow each other.
 int64_t UsableProcessors();
 
-}  // namespace jaxrnn::cpu
+}  // namespace jaxrnn

@@ -106,11 +106,11 @@ def fresh(emulator, fake_path, tmp_path, monkeypatch):
     fresh = Fake(shutil.copy(fake_path, tmp_path))
     emulation.pose_as(fresh, emulation.A10)
     module = types.SimpleNamespace(
-        cuda_fault=lambda: fresh.fault("cuda"),
-        cuda_obstacle=functools.partial(emulation.obstacle, fresh),
-        cpu_fault=_native.module.cpu_fault,
-        cudnn_fault=lambda: "absent",
-        miopen_fault=lambda: "absent",
+        cuda_unavailable=lambda: fresh.fault("cuda"),
+        cuda_unsupported=functools.partial(emulation.obstacle, fresh),
+        cpu_unavailable=_native.module.cpu_unavailable,
+        cudnn_unavailable=lambda: "absent",
+        miopen_unavailable=lambda: "absent",
     )
     monkeypatch.setattr(_native, "module", module)
     monkeypatch.setattr(_native, "cards", lambda *_: [types.SimpleNamespace(local_hardware_id=0)])

@@ -83,8 +83,8 @@ def test_naming_it_never_falls_back(options, reason):
 @pytest.fixture
 def with_a_gpu(monkeypatch):
     monkeypatch.setattr(_native, "cards", lambda *_: [types.SimpleNamespace(local_hardware_id=0)])
-    monkeypatch.setattr(_native.module, "cuda_fault", lambda: "")
-    monkeypatch.setattr(_native.module, "cuda_obstacle", lambda *_: "")
+    monkeypatch.setattr(_native.module, "cuda_unavailable", lambda: "")
+    monkeypatch.setattr(_native.module, "cuda_unsupported", lambda *_: "")
 
 
 def test_until_a_gpu_has_run_them_the_kernels_serve_only_when_named(with_a_gpu):

@@ -19,6 +19,7 @@ from jaxrnn import _native
 
 CASE = case("gru")
 TITLES = {"cudnn": "cuDNN", "miopen": "MIOpen"}
+VERSIONS = {"cudnn": "driver 13.0, cuDNN 9.19.0", "miopen": "MIOpen 3.3.0"}
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -51,7 +52,7 @@ def test_a_missing_or_old_library(
     target = f"fresh {name} {setting}"
     fresh.register(f"jaxrnn_{name}_forward_v1", under=target)
     assert fresh["dlopen"] == 0
-    faults = {f"{name}_fault": lambda: fresh.fault(name)}
+    faults = {f"{name}_unavailable": lambda: fresh.fault(name)}
     monkeypatch.setattr(_native, "module", types.SimpleNamespace(**faults))
     monkeypatch.setattr(_native, "cards", lambda platform: [platform])  # as if there were one
 
@@ -65,7 +66,9 @@ def test_a_missing_or_old_library(
     with pytest.raises(ERRORS, match=f"{TITLES[name]} cannot run.*{message}"):
         ffi(name, "forward", target=target)
 
+    assert fresh.versions(name) == ""
     fresh[setting] = 0
+    assert fresh.versions(name) == VERSIONS[name]
     assert_close(ffi(name, "forward", target=target)["y"], expected(name)[0])
     assert_works(CASE.rnn(CASE.x, CASE.state, implementation=name)[0])
 
@@ -89,6 +92,7 @@ def test_every_failure_is_reported_and_leaks_nothing(extra_reserve_bytes, faked,
         fake["fail_at_call"], fake["extra_reserve_bytes"] = failing_call, extra_reserve_bytes
         return train(faked.name, FULL)
 
+    assert not fake.fault(faked.name)  # loading makes calls too, but only once
     attempt(0)
     calls = fake["calls"]
     assert calls > 40

@@ -84,6 +84,7 @@ class Fake:
         self.library = ctypes.CDLL(str(path))
         self.library.fake_get.restype = ctypes.c_longlong
         self.library.fake_fault.restype = ctypes.c_char_p
+        self.library.fake_versions.restype = ctypes.c_char_p
         self.library.fake_handler.restype = ctypes.c_void_p
         self.devices = 0
 
@@ -95,6 +96,9 @@ class Fake:
 
     def fault(self, vendor):
         return self.library.fake_fault(vendor.encode()).decode()
+
+    def versions(self, vendor):
+        return self.library.fake_versions(vendor.encode()).decode()
 
     def reset(self):
         """Clears the ledger and moves to a new device, of which the handlers know nothing yet."""

@@ -22,9 +22,9 @@ EXPORT const char* probe_plans(const int* variant, const int* card, const char* 
   std::string lines;
   for (const Plan& plan : Plans(v, {card[0], card[1], card[2], true}, only)) {
     const Layout layout(plan);
-    lines += jaxrnn::vendor::Concat(NameOf(plan), " ", plan.units, " ", layout.blocks, " ",
+    lines += jaxrnn::Concat(NameOf(plan), " ", plan.units, " ", layout.blocks, " ",
 
-                                    layout.SharedBytes(1), " ", SweepProgram(plan), "\v");
+                            layout.SharedBytes(1), " ", SweepProgram(plan), "\v");
   }
   return Lasting(lines);
 }
@@ -45,5 +45,5 @@ EXPORT const char* probe_compile(const char* program, int architecture) {
 }
 
 EXPORT const char* probe_obstacle(int ordinal, const char* cell, const char* format, int hidden) {
-  return Lasting(Obstacle(ordinal, cell, format, hidden));
+  return Lasting(Unsupported(ordinal, cell, format, hidden));
 }

@@ -137,10 +137,19 @@ EXPORT XLA_FFI_Handler* fake_handler(const char* target) {
 EXPORT const char* fake_fault(const char* vendor) {
   static std::string fault;
   const std::string name = vendor;
-  fault = name == "cuda"    ? jaxrnn::cuda::Fault()
-          : name == "cudnn" ? jaxrnn::cudnn::Fault()
-                            : jaxrnn::miopen::Fault();
+  fault = name == "cuda"    ? jaxrnn::cuda::Unavailable()
+          : name == "cudnn" ? jaxrnn::cudnn::Unavailable()
+                            : jaxrnn::miopen::Unavailable();
   return fault.c_str();
+}
+
+EXPORT const char* fake_versions(const char* vendor) {
+  static std::string versions;
+  const std::string name = vendor;
+  versions = name == "cuda"    ? jaxrnn::cuda::Versions()
+             : name == "cudnn" ? jaxrnn::cudnn::Versions()
+                               : jaxrnn::miopen::Versions();
+  return versions.c_str();
 }
 
 EXPORT long long fake_get(const char* name) {

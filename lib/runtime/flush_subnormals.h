@@ -7,7 +7,7 @@
 #include <xmmintrin.h>
 #endif
 
-namespace jaxrnn::cpu {
+namespace jaxrnn {
 
 // Flushes subnormals to zero on this thread while it lives, then restores the caller's mode.
 class FlushSubnormals {
@@ -39,4 +39,4 @@ class FlushSubnormals {
   uint64_t saved_;
 };
 
-}  // namespace jaxrnn::cpu
+}  // namespace jaxrnn

@@ -1,0 +1,18 @@
+"""Writes a C++ file that defines a hash of the native sources: `digest.py OUTPUT SOURCE...`."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    output, *sources = map(Path, sys.argv[1:])
+    # Neither the checkout's place, the order of the arguments nor the line endings may count.
+    texts = sorted((s.as_posix().rpartition("lib/")[2], s.read_text("utf-8")) for s in sources)
+    digest = hashlib.sha256("".join(f"{name}\0{text}\0" for name, text in texts).encode())
+    value = digest.hexdigest()[:16]
+    output.write_text(f'namespace jaxrnn {{ extern const char kSourceDigest[] = "{value}"; }}\n')
+
+
+if __name__ == "__main__":
+    main()
