@@ -55,7 +55,7 @@ def compare(
             entries[name] = contender(network, x, job)
         except (contenders.Unable, ImportError) as reason:
             if name == OURS:
-                sys.exit(str(reason))
+                raise
             print(f"{workload.name} {job}: without {name}: {reason}", file=sys.stderr)
     seconds = measure.median_seconds(entries, arguments.rounds, arguments.seconds)
     return {
@@ -142,11 +142,18 @@ def main() -> None:
     field: dict[str, Contender] = {OURS: contenders.our_drop_in if arguments.drop_in else network}
     field |= {name: contenders.peers(platform)[name] for name in arguments.peers}
     workloads = [w for w in WORKLOADS[platform] + CORNERS if w.name in arguments.workloads]
-    results = {
-        (workload.name, job): compare(workload, job, field, arguments)
-        for workload in workloads
-        for job in arguments.jobs
-    }
+    results: Results = {}
+    for workload in list(workloads):
+        try:
+            results |= {
+                (workload.name, job): compare(workload, job, field, arguments)
+                for job in arguments.jobs
+            }
+        except contenders.Unable as reason:
+            print(f"skipped {workload.name}: {reason}")
+            workloads.remove(workload)
+    if not workloads:
+        sys.exit("no workload could run")
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     versions = [
         f"{n} {installed[n]}" for n in ("jax", "flax", "torch", "onnxruntime") if n in installed
@@ -158,7 +165,7 @@ def main() -> None:
     print_details(results)
     if arguments.peak:
         print_share_of_peak(results, workloads, arguments.jobs, arguments.peak)
-    ratios = print_summary(results, arguments.workloads, arguments.jobs)
+    ratios = print_summary(results, [workload.name for workload in workloads], arguments.jobs)
     if arguments.chart and ratios:
         from benchmarks import chart  # only this needs matplotlib
 

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,7 +45,11 @@ def flags(arguments: argparse.Namespace) -> Cases:
         }
         inputs = arguments.implementation, *workload.draw(arguments.dtype)
         for job in JOBS:
-            entries = {k: contenders.ours(*inputs, job, **v) for k, v in variants.items()}
+            try:
+                entries = {k: contenders.ours(*inputs, job, **v) for k, v in variants.items()}
+            except contenders.Unable as reason:
+                print(f"skipped {workload.name}: {reason}", file=sys.stderr)
+                break
             yield f"{workload.name} {job}", entries
 
 
