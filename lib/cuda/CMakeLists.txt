@@ -1,4 +1,4 @@
-# The kernels ship as text, which NVRTC compiles at run time for the card and the width in hand.
+# The kernels ship as text, which NVRTC compiles at run time for the GPU and the width in hand.
 file(GLOB kernels CONFIGURE_DEPENDS kernels/*.h "${PROJECT_SOURCE_DIR}/lib/cell.h")
 set(text "${CMAKE_CURRENT_BINARY_DIR}/cuda_kernel_text.inc")
 add_custom_command(

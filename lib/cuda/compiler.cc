@@ -15,7 +15,7 @@ constexpr Header kHeaders[] = {
 #include "cuda_kernel_text.inc"
 };
 
-// The newest architecture that NVRTC knows and the card can run.
+// The newest architecture that NVRTC knows and the GPU can run.
 ffi::Error NearestArchitecture(const Nvrtc& nvrtc, int architecture, int& nearest) {
   int count = 0;
   JAXRNN_CALL(nvrtc, nvrtcGetNumSupportedArchs, &count);

@@ -1,4 +1,4 @@
-// From the source in kernels/, which the module carries as text, to code for one card.
+// From the source in kernels/, which the module carries as text, to code for one GPU.
 #pragma once
 
 #include <string>
@@ -19,7 +19,7 @@ struct Compiled {
   std::string log;  // has the assembler's count of registers and spills
 };
 
-// For a card that NVRTC does not know, the image is PTX, which the driver finishes.
+// For a GPU that NVRTC does not know, the image is PTX, which the driver finishes.
 ffi::Error Compile(const Nvrtc& nvrtc, const std::string& program, int architecture,
                    Compiled& compiled);
 

@@ -7,15 +7,15 @@
 
 namespace jaxrnn::cuda {
 
-ffi::Error DescribeCard(const Driver& driver, int device, Card& card) {
+ffi::Error DescribeGpu(const Driver& driver, int device, Gpu& gpu) {
   int major = 0, minor = 0, cooperative = 0;
   JAXRNN_CALL(driver, cuDeviceGetAttribute, &major, kMajor, device);
   JAXRNN_CALL(driver, cuDeviceGetAttribute, &minor, kMinor, device);
   JAXRNN_CALL(driver, cuDeviceGetAttribute, &cooperative, kCanCooperate, device);
-  JAXRNN_CALL(driver, cuDeviceGetAttribute, &card.multiprocessors, kMultiprocessors, device);
-  JAXRNN_CALL(driver, cuDeviceGetAttribute, &card.shared_bytes, kSharedBytes, device);
-  card.architecture = 10 * major + minor;
-  card.cooperative = cooperative != 0;
+  JAXRNN_CALL(driver, cuDeviceGetAttribute, &gpu.multiprocessors, kMultiprocessors, device);
+  JAXRNN_CALL(driver, cuDeviceGetAttribute, &gpu.shared_bytes, kSharedBytes, device);
+  gpu.architecture = 10 * major + minor;
+  gpu.cooperative = cooperative != 0;
   return ffi::Error::Success();
 }
 
@@ -35,10 +35,10 @@ ffi::Error Device::Open() {
   return ffi::Error::Success();
 }
 
-ffi::Error Device::Describe(Card& card) const {
+ffi::Error Device::Describe(Gpu& gpu) const {
   int device = 0;
   JAXRNN_CALL(driver(), cuCtxGetDevice, &device);
-  return DescribeCard(driver(), device, card);
+  return DescribeGpu(driver(), device, gpu);
 }
 
 ffi::Error Device::Load(const std::string& program, Function& function) const {
@@ -46,13 +46,13 @@ ffi::Error Device::Load(const std::string& program, Function& function) const {
   static auto& images = *new Once<std::pair<int, std::string>, Compiled>;
   static auto& functions = *new Once<std::pair<Context, std::string>, Function>;
   const auto load = [&](Function& loaded) {
-    Card card;
-    JAXRNN_TRY(Describe(card));
+    Gpu gpu;
+    JAXRNN_TRY(Describe(gpu));
     const auto compile = [&](Compiled& compiled) {
-      return Compile(*api_, program, card.architecture, compiled);
+      return Compile(*api_, program, gpu.architecture, compiled);
     };
     const Compiled* compiled = nullptr;
-    JAXRNN_TRY(images.Get({card.architecture, program}, compile, compiled));
+    JAXRNN_TRY(images.Get({gpu.architecture, program}, compile, compiled));
     Module module = nullptr;
     JAXRNN_CALL(driver(), cuModuleLoadData, &module, compiled->image.data());
     JAXRNN_CALL(driver(), cuModuleGetFunction, &loaded, module, kKernelName);

@@ -1,4 +1,4 @@
-// What one call has of the card: its stream, its context and the kernels loaded there.
+// What one call has of the GPU: its stream, its context and the kernels loaded there.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace jaxrnn::cuda {
 
-ffi::Error DescribeCard(const Driver& driver, int device, Card& card);
+ffi::Error DescribeGpu(const Driver& driver, int device, Gpu& gpu);
 
 class Device {
  public:
@@ -23,7 +23,7 @@ class Device {
   const Driver& driver() const { return *api_; }
   Stream stream() const { return stream_; }
   Context context() const { return context_; }
-  ffi::Error Describe(Card& card) const;
+  ffi::Error Describe(Gpu& gpu) const;
 
   // Compiles a program once for each architecture, and loads it once for each context. It stays
   // for the life of the process, since a launch may still be waiting in a stream.

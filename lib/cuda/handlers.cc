@@ -49,7 +49,7 @@ ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                 std::string_view operands, std::string_view results) {
   const auto step = ReadStepBuffers(cell, linear, args, rets, operands, results);
   if (step.has_error()) return step.error();
-  if (step->type == ffi::F64) return Invalid("z must not be float64 on a card");
+  if (step->type == ffi::F64) return Invalid("z must not be float64 on a GPU");
   if (step->rows == 0 || step->hidden == 0) return ffi::Error::Success();
   const auto by_name = [](const auto& inputs, const auto& states) {
     const auto at = [](const void* buffer) { return const_cast<void*>(buffer); };
@@ -76,17 +76,17 @@ XLA_FFI_Error* StepEntry(XLA_FFI_CallFrame* frame) {
 ffi::Error CheckFit(int ordinal, const std::string& cell, const std::string& format, int hidden) {
   const Api* api = nullptr;
   int device = 0;
-  Card card;
+  Gpu gpu;
   Variant variant{};
   variant.hidden = hidden;
   JAXRNN_TRY(ParseVariant(cell, format, variant));
   JAXRNN_TRY(LoadApi(api));
   JAXRNN_CALL(*api, cuDeviceGet, &device, ordinal);
-  JAXRNN_TRY(DescribeCard(*api, device, card));
+  JAXRNN_TRY(DescribeGpu(*api, device, gpu));
   for (Kind kind : {Kind::kForward, Kind::kTangent, Kind::kAdjoint}) {
     variant.kind = kind;
-    if (Plans(variant, card, NamedPlan()).empty()) {
-      return ffi::Error::Internal(Misfit(variant, card, NamedPlan()));
+    if (Plans(variant, gpu, NamedPlan()).empty()) {
+      return ffi::Error::Internal(WhyNoPlan(variant, gpu, NamedPlan()));
     }
   }
   return ffi::Error::Success();

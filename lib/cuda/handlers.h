@@ -17,7 +17,7 @@ std::string Unavailable();
 // Their versions, or nothing if they are unavailable.
 std::string Versions();
 
-// Why the card with this ordinal cannot run one of a cell's sweeps, or nothing.
+// Why the GPU with this ordinal cannot run one of a cell's sweeps, or nothing.
 std::string Unsupported(int ordinal, const std::string& cell, const std::string& format,
                         int hidden);
 

@@ -32,20 +32,20 @@ LaunchConfig Configure(const Plan& plan, Schedule schedule, Stream stream,
           plan.route == Route::kBlock ? 0u : 1u};
 }
 
-ffi::Error MeasureCapacity(const Device& device, const Card& card, Kernel& kernel) {
+ffi::Error MeasureCapacity(const Device& device, const Gpu& gpu, Kernel& kernel) {
   const Driver& driver = device.driver();
   const Layout layout(kernel.plan);
   const bool is_cluster = kernel.plan.route == Route::kCluster;
   kernel.capacity = {};
-  JAXRNN_CALL(driver, cuFuncSetAttribute, kernel.function, kAllowSharedBytes, card.shared_bytes);
+  JAXRNN_CALL(driver, cuFuncSetAttribute, kernel.function, kAllowSharedBytes, gpu.shared_bytes);
   if (is_cluster) JAXRNN_CALL(driver, cuFuncSetAttribute, kernel.function, kAllowLargeClusters, 1);
-  for (int tiles = 1; tiles <= kMaxTiles && layout.SharedBytes(tiles) <= card.shared_bytes;
+  for (int tiles = 1; tiles <= kMaxTiles && layout.SharedBytes(tiles) <= gpu.shared_bytes;
        ++tiles) {
     int& teams = kernel.capacity[tiles - 1];
     if (is_cluster) {
       LaunchAttribute attribute;
       const LaunchConfig config = Configure(kernel.plan, {tiles, 1}, device.stream(), attribute);
-      // A partition of a card may refuse a large cluster. The next plan then serves.
+      // A partition of a GPU may refuse a large cluster. The next plan then serves.
       if (driver.cuOccupancyMaxActiveClusters(&teams, kernel.function, &config) != kDriverSuccess) {
         teams = 0;
       }
@@ -53,7 +53,7 @@ ffi::Error MeasureCapacity(const Device& device, const Card& card, Kernel& kerne
       int blocks = 0;
       JAXRNN_CALL(driver, cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks, kernel.function,
                   kThreads, size_t(layout.SharedBytes(tiles)));
-      teams = blocks * card.multiprocessors / layout.blocks;
+      teams = blocks * gpu.multiprocessors / layout.blocks;
     }
   }
   return ffi::Error::Success();
@@ -61,15 +61,15 @@ ffi::Error MeasureCapacity(const Device& device, const Card& card, Kernel& kerne
 
 ffi::Error FindKernel(const Device& device, const Variant& variant, const std::string& only,
                       Kernel& kernel) {
-  Card card;
-  JAXRNN_TRY(device.Describe(card));
-  for (const Plan& plan : Plans(variant, card, only)) {
+  Gpu gpu;
+  JAXRNN_TRY(device.Describe(gpu));
+  for (const Plan& plan : Plans(variant, gpu, only)) {
     kernel.plan = plan;
     JAXRNN_TRY(device.Load(SweepProgram(plan), kernel.function));
-    JAXRNN_TRY(MeasureCapacity(device, card, kernel));
+    JAXRNN_TRY(MeasureCapacity(device, gpu, kernel));
     if (kernel.capacity[0] > 0) return ffi::Error::Success();
   }
-  return {ffi::ErrorCode::kUnimplemented, "jaxrnn: " + Misfit(variant, card, only)};
+  return {ffi::ErrorCode::kUnimplemented, "jaxrnn: " + WhyNoPlan(variant, gpu, only)};
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace jaxrnn::cuda {
 // JAXRNN_CUDA_PLAN, or nothing.
 std::string NamedPlan();
 
-// Fills in `tiles` and `mailboxes`. Never waits for the card.
+// Fills in `tiles` and `mailboxes`. Never waits for the GPU.
 ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& scratch, const Variant& variant,
                        Arguments arguments);
 

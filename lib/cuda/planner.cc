@@ -10,8 +10,8 @@ namespace {
 
 constexpr int kOldestArchitecture = 80;
 
-int LargestCluster(const Card& card) {
-  const int major = card.architecture / 10;
+int LargestCluster(const Gpu& gpu) {
+  const int major = gpu.architecture / 10;
   return major < 9 ? 0 : major <= 10 ? 16 : 8;
 }
 
@@ -25,12 +25,12 @@ int ProductCost(const Plan& plan) {
   return mma + reads + plan.splits * layout.outputs * (sends_sums ? 4 : 1) / 2;
 }
 
-std::optional<Plan> Fit(const Variant& variant, Route route, int units, const Card& card) {
+std::optional<Plan> Fit(const Variant& variant, Route route, int units, const Gpu& gpu) {
   constexpr int kMaxWarpTiles = 8;  // their sums take registers
   const int blocks = CeilDiv(variant.hidden, units);
   const int most_blocks = route == Route::kBlock     ? 1
-                          : route == Route::kCluster ? LargestCluster(card)
-                          : card.cooperative         ? card.multiprocessors
+                          : route == Route::kCluster ? LargestCluster(gpu)
+                          : gpu.cooperative          ? gpu.multiprocessors
                                                      : 0;
   if (blocks > most_blocks || (blocks == 1 && route != Route::kBlock)) return std::nullopt;
   units = 8 * CeilDiv(variant.hidden, 8 * blocks);  // the same blocks, with the least padding
@@ -39,7 +39,7 @@ std::optional<Plan> Fit(const Variant& variant, Route route, int units, const Ca
     for (int splits : {1, 2, 4, 8}) {
       const Plan plan{variant, route, units, splits, ahead};
       const Layout layout(plan);
-      if (layout.warp_tiles > kMaxWarpTiles || layout.SharedBytes(1) > card.shared_bytes) continue;
+      if (layout.warp_tiles > kMaxWarpTiles || layout.SharedBytes(1) > gpu.shared_bytes) continue;
       if (!best || ProductCost(plan) < ProductCost(*best)) best = plan;
     }
     if (best) break;
@@ -60,11 +60,11 @@ std::string NameOf(const Plan& plan) {
   return std::string(kRouteNames[static_cast<int>(plan.route)]) + ":" + std::to_string(plan.units);
 }
 
-std::vector<Plan> Plans(const Variant& variant, const Card& card, std::string_view only) {
+std::vector<Plan> Plans(const Variant& variant, const Gpu& gpu, std::string_view only) {
   std::vector<Plan> plans;
-  if (card.architecture < kOldestArchitecture || variant.hidden > kMaxHidden) return plans;
+  if (gpu.architecture < kOldestArchitecture || variant.hidden > kMaxHidden) return plans;
   const auto consider = [&](Route route, int units) {
-    const std::optional<Plan> plan = Fit(variant, route, units, card);
+    const std::optional<Plan> plan = Fit(variant, route, units, gpu);
     if (!plan) return;
     const std::string name = NameOf(*plan);
     if (!only.empty() && only != name && only != kRouteNames[static_cast<int>(route)]) return;
@@ -80,16 +80,16 @@ std::vector<Plan> Plans(const Variant& variant, const Card& card, std::string_vi
   return plans;
 }
 
-std::string Misfit(const Variant& variant, const Card& card, std::string_view only) {
-  if (card.architecture < kOldestArchitecture) {
-    return "the kernels need an Ampere card or a newer one, not sm_" +
-           std::to_string(card.architecture);
+std::string WhyNoPlan(const Variant& variant, const Gpu& gpu, std::string_view only) {
+  if (gpu.architecture < kOldestArchitecture) {
+    return "the kernels need an Ampere GPU or a newer one, not sm_" +
+           std::to_string(gpu.architecture);
   }
   const std::string sweep = "the " + std::string(kKindNames[static_cast<int>(variant.kind)]) +
                             " sweep with H=" + std::to_string(variant.hidden);
   if (!only.empty()) return "JAXRNN_CUDA_PLAN=" + std::string(only) + " is no plan for " + sweep;
-  return "the weights of " + sweep + " do not fit on this card's " +
-         std::to_string(card.multiprocessors) + " multiprocessors";
+  return "the weights of " + sweep + " do not fit on this GPU's " +
+         std::to_string(gpu.multiprocessors) + " multiprocessors";
 }
 
 Schedule Share(const Plan& plan, const Capacity& capacity, Index groups, Index batch) {

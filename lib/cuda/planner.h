@@ -1,4 +1,4 @@
-// Which launch serves a sweep on a card. Plain arithmetic, so that it is tested without one.
+// Which launch serves a sweep on a GPU. Plain arithmetic, so that it is tested without one.
 #pragma once
 
 #include <array>
@@ -17,7 +17,7 @@ constexpr std::array<std::string_view, 3> kKindNames = {"forward", "tangent", "a
 constexpr std::array<std::string_view, 4> kFormatNames = {"bf16", "f16", "tf32", "f32"};
 constexpr std::array<std::string_view, 3> kRouteNames = {"block", "cluster", "memory"};
 
-struct Card {
+struct Gpu {
   int architecture;  // 90 for compute capability 9.0
   int multiprocessors;
   int shared_bytes;  // the most that one block can have
@@ -28,12 +28,12 @@ struct Card {
 std::string NameOf(const Plan& plan);
 
 // Every plan that fits, the fastest first. A non-empty `only` is a plan's name, or a route's.
-std::vector<Plan> Plans(const Variant& variant, const Card& card, std::string_view only);
+std::vector<Plan> Plans(const Variant& variant, const Gpu& gpu, std::string_view only);
 
 // Why there is no such plan.
-std::string Misfit(const Variant& variant, const Card& card, std::string_view only);
+std::string WhyNoPlan(const Variant& variant, const Gpu& gpu, std::string_view only);
 
-// How many teams the card runs at once if each takes 1, 2, ... tiles; 0 if it cannot.
+// How many teams the GPU runs at once if each takes 1, 2, ... tiles; 0 if it cannot.
 using Capacity = std::array<int, kMaxTiles>;
 
 struct Schedule {

@@ -46,33 +46,33 @@ std::vector<Field> FieldsOf(const Variant& v, Arguments& a) {
   const bool is_forward = v.kind == Kind::kForward, is_adjoint = v.kind == Kind::kAdjoint;
   const int gates = GateCount(v.cell);
   const ffi::DataType value = ValueType(v.format), gate = value == ffi::F32 ? ffi::F32 : ffi::F16;
-  const ffi::DataType port = value == ffi::F16 && !is_forward ? ffi::F32 : value;
+  const ffi::DataType term = value == ffi::F16 && !is_forward ? ffi::F32 : value;
   const std::string d = is_forward ? "" : "d", state = is_lstm ? "c" : "h";
 
   std::vector<Field> fields = {{"w_hh", kRequired, &a.w_hh, value, kMatrix, gates}};
   const auto add_if = [&](bool has, Field field) {
     if (has) fields.push_back(std::move(field));
   };
-  add_if(is_forward, {"z", kRequired, &a.in.z, port, kSequence, gates});
+  add_if(is_forward, {"z", kRequired, &a.in.z, term, kSequence, gates});
   add_if(!is_forward, {state, kRequired, &a.states, is_lstm ? ffi::F32 : value, kSequence, 1});
   add_if(!is_forward && gates > 1, {state + "0", kRequired, &a.first_state, ffi::F32, kEdge, 1});
   add_if(!is_forward && gates > 1, {"gates", kRequired, &a.gates, gate, kSequence, 4});
   add_if(is_forward && gates > 1, {"gates", kResult, &a.out.gates, gate, kSequence, 4});
   add_if(true, {"flags", kOptional, &a.flags, ffi::S32, kSequence, 0});
   for (Use use : {kOptional, kResult}) {
-    Ports& ports = use == kResult ? a.out : a.in;
+    Buffers& side = use == kResult ? a.out : a.in;
     const bool has_states = !is_forward || use == kResult;
     const bool has_biases = use == kResult ? is_adjoint : is_forward;
     const Axes bias = use == kResult ? kEdge : kBias;
     const std::string edge = (use == kResult) == is_adjoint ? "0" : "_last";
-    add_if(!is_forward, {"dz", use, &ports.z, port, kSequence, gates});
-    add_if(!is_forward && is_gru, {"dq", use, &ports.q, port, kSequence, gates});
-    add_if(has_states, {d + "h", use, &ports.h, port, kSequence, 1});
-    add_if(has_states && is_lstm, {d + "c", use, &ports.c, ffi::F32, kSequence, 1});
-    add_if(true, {d + "h" + edge, use, &ports.h_edge, ffi::F32, kEdge, 1});
-    add_if(is_lstm, {d + "c" + edge, use, &ports.c_edge, ffi::F32, kEdge, 1});
-    add_if(has_biases, {d + "b_z", use, &ports.b_z, ffi::F32, bias, gates});
-    add_if(has_biases && is_gru, {d + "b_q", use, &ports.b_q, ffi::F32, bias, gates});
+    add_if(!is_forward, {"dz", use, &side.z, term, kSequence, gates});
+    add_if(!is_forward && is_gru, {"dq", use, &side.q, term, kSequence, gates});
+    add_if(has_states, {d + "h", use, &side.h, term, kSequence, 1});
+    add_if(has_states && is_lstm, {d + "c", use, &side.c, ffi::F32, kSequence, 1});
+    add_if(true, {d + "h" + edge, use, &side.h_edge, ffi::F32, kEdge, 1});
+    add_if(is_lstm, {d + "c" + edge, use, &side.c_edge, ffi::F32, kEdge, 1});
+    add_if(has_biases, {d + "b_z", use, &side.b_z, ffi::F32, bias, gates});
+    add_if(has_biases && is_gru, {d + "b_q", use, &side.b_q, ffi::F32, bias, gates});
   }
   return fields;
 }

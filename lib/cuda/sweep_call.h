@@ -1,8 +1,8 @@
 // The signature of a sweep's custom call, and the check of every buffer.
 //
 // The attributes are `cell`, `format`, `reverse`, and the buffers' names in `operands` and
-// `results`. The names are those of jaxrnn/_sweeps/ports.py, with a "d" before a tangent or a
-// cotangent. The products with x and w_ih are left to XLA, so the forward sweep takes z.
+// `results`. A tangent or a cotangent has a "d" before its name. The products with x and w_ih are
+// left to XLA, so the forward sweep takes z.
 #pragma once
 
 #include <string_view>

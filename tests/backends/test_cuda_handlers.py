@@ -146,7 +146,7 @@ def test_a_missing_or_old_library(setting, value, message, fresh, promoted):
 def test_what_does_not_fit_is_passed_over_with_a_reason(fresh, promoted):
     rnn = jax.eval_shape(lambda: jaxrnn.LSTM.init(jax.random.key(0), 3, 1024))
     x = jax.ShapeDtypeStruct((2, 3), "float32")
-    with pytest.raises(jaxrnn.UnsupportedError, match=r"H=1024 do not fit on this card's 72"):
+    with pytest.raises(jaxrnn.UnsupportedError, match=r"H=1024 do not fit on this GPU's 72"):
         jax.eval_shape(lambda rnn, x: rnn(x, implementation="cuda"), rnn, x)
     assert "jaxrnn_cuda" not in emulation.lowered_for_a_gpu(rnn, x)
 

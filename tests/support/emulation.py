@@ -87,13 +87,13 @@ def configure(fake, fake_path, sabotage="true"):
     cache = fake_path.parent / "kernels"
     cache.mkdir(exist_ok=True)
     headers = hashlib.sha256(
-        b"".join((HERE / f"emulated_gpu/{n}.h").read_bytes() for n in ("card", "device"))
+        b"".join((HERE / f"emulated_gpu/{n}.h").read_bytes() for n in ("machine", "device"))
     )
     options = "-shared -fPIC -Wno-unknown-pragmas -Werror -I ."
     options += f" -DEMULATOR_{headers.hexdigest()} kernel.cc -o kernel.so"
     command = ["env", "-u", "LD_PRELOAD", *COMPILER, *options.split(), "-I", HERE, fake_path]
     script = f"{sabotage} && {shlex.join(map(str, command))}"
-    fake.library.twin_configure(script.encode(), bytes(cache))
+    fake.library.emulator_configure(script.encode(), bytes(cache))
 
 
 def pose_as(fake, model):

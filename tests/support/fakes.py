@@ -66,7 +66,7 @@ def build(cache):
             embed = sys.executable, LIB / "cuda/embed.py", cache / "cuda_kernel_text.inc", *kernels
             subprocess.run(embed, check=True)
             # Only the emulator needs optimising, and one unit parses XLA's headers once.
-            emulator = [HERE / "emulated_gpu/card.cc", HERE / "emulated_gpu/numbers.cc"]
+            emulator = [HERE / "emulated_gpu/machine.cc", HERE / "emulated_gpu/numbers.cc"]
             rest = [path for path in files if path.suffix == ".cc" and path not in emulator]
             options = "-fPIC", "-fvisibility=hidden", "-pthread", "-I", cache, "-I", HERE
             compile_source(_unit(emulator), *options, "-O2", "-c", "-o", cache / "emulator.o")

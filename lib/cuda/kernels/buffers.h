@@ -104,7 +104,7 @@ class Job {
 
 struct Inputs {
   Terms<Pair> terms;  // to add at this step
-  Values<Pair> values;
+  Residuals<Pair> residuals;
   Slopes<Pair> slopes;  // left for the step to derive
   int flags;
 };
@@ -153,7 +153,7 @@ class Feed {
       pair = buffer ? Type::Unpack(*packed) : Pair(-0.f);  // adding +0 would take an instruction
     });
     if (kReadsPast && job_.HasNoPast(turn) && job_.Has(turn.tile)) {
-      inputs.values.previous_state = LoadFloats(a_.first_state, job_.EdgeRow(turn.tile));
+      inputs.residuals.previous_state = LoadFloats(a_.first_state, job_.EdgeRow(turn.tile));
     }
     return inputs;
   }
@@ -175,15 +175,15 @@ class Feed {
       for (int i = 0; i < parts; ++i) visit(type, slot++, pairs[i], buffer, parts, i, is_past);
     };
     using State = Choose<kIsLstm, F32, Types::Value>;
-    stream(Types::Port{}, inputs.terms.z, a_.in.z, kGates);
+    stream(Types::Term{}, inputs.terms.z, a_.in.z, kGates);
     if (!kIsLinear) return;
-    stream(Types::Port{}, &inputs.terms.h, a_.in.h, 1);
-    if (kIsGru) stream(Types::Port{}, inputs.terms.q, a_.in.q, kGates);
+    stream(Types::Term{}, &inputs.terms.h, a_.in.h, 1);
+    if (kIsGru) stream(Types::Term{}, inputs.terms.q, a_.in.q, kGates);
     if (kIsLstm) stream(F32{}, &inputs.terms.c, a_.in.c, 1);
-    if (!kIsGru) stream(State{}, &inputs.values.state, a_.states, 1);
+    if (!kIsGru) stream(State{}, &inputs.residuals.state, a_.states, 1);
     if (kGates == 1) return;
-    stream(State{}, &inputs.values.previous_state, a_.states, 1, /*is_past=*/true);
-    stream(Types::Gate{}, inputs.values.gates, a_.gates, 4);
+    stream(State{}, &inputs.residuals.previous_state, a_.states, 1, /*is_past=*/true);
+    stream(Types::Gate{}, inputs.residuals.gates, a_.gates, 4);
   }
 
   const Arguments& a_;

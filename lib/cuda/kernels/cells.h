@@ -1,4 +1,4 @@
-// Each cell's step and its two linearisations, as in jaxrnn/_algebra.py.
+// Each cell's step and its two linearisations.
 #pragma once
 
 #include "cuda/kernels/numbers.h"
@@ -13,7 +13,7 @@ struct Terms {
 
 // What fixes a step's linearisation. The states are an LSTM's c, and another cell's h.
 template <typename T>
-struct Values {
+struct Residuals {
   T gates[4], state, previous_state;
 };
 
@@ -49,7 +49,7 @@ struct Algebra<Cell::kLstm, Math> {
   }
 
   template <typename T>
-  static JAXRNN_INLINE Slopes<T> Linearise(const Values<T>& v) {
+  static JAXRNN_INLINE Slopes<T> Linearise(const Residuals<T>& v) {
     const T i = v.gates[0], f = v.gates[1], g = v.gates[2], o = v.gates[3];
     const T squashed = Math::Tanh(v.state);
     return {{g * SigmoidSlope(i), v.previous_state * SigmoidSlope(f), i * TanhSlope(g),
@@ -84,7 +84,7 @@ struct Algebra<Cell::kGru, Math> {
 
   // The slope of r's sum is in n's sum, and the others are in h.
   template <typename T>
-  static JAXRNN_INLINE Slopes<T> Linearise(const Values<T>& v) {
+  static JAXRNN_INLINE Slopes<T> Linearise(const Residuals<T>& v) {
     const T r = v.gates[0], u = v.gates[1], n = v.gates[2], q_n = v.gates[3];
     return {
         {q_n * SigmoidSlope(r), (v.previous_state - n) * SigmoidSlope(u), (1.f - u) * TanhSlope(n)},
@@ -110,7 +110,7 @@ template <typename Unit>
 struct Simple {
   static JAXRNN_INLINE void Forward(Terms<Pair>& s, Pair (&)[4]) { s.h = Unit::Value(s.z[0]); }
 
-  static JAXRNN_INLINE Slopes<Pair> Linearise(const Values<Pair>& v) {
+  static JAXRNN_INLINE Slopes<Pair> Linearise(const Residuals<Pair>& v) {
     return {{Unit::Slope(v.state)}, 0.f, 0.f};
   }
 

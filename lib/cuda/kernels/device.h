@@ -1,4 +1,4 @@
-// Every device instruction that the kernels use. The tests replace this file with a host twin.
+// Every device instruction that the kernels use. The tests replace this file with the emulator's.
 #pragma once
 
 #include "cuda/kernels/plan.h"

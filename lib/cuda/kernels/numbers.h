@@ -87,9 +87,9 @@ struct TypesOf {
   // Gates are bounded, and bfloat16 would round a forget gate of 0.999 to 1.
   using Gate = Choose<kIsBf16 || kIsF16, F16, F32>;
   // This sweep's z, q and h. float16 lacks the range that a derivative needs.
-  using Port = Choose<kIsF16 && kKind != Kind::kForward, F32, Value>;
+  using Term = Choose<kIsF16 && kKind != Kind::kForward, F32, Value>;
   // Both sides of the product.
-  using Operand = Choose<sizeof(typename Port::Single) == 2 || kFormat == Format::kF32, Port, Tf32>;
+  using Operand = Choose<sizeof(typename Term::Single) == 2 || kFormat == Format::kF32, Term, Tf32>;
 };
 
 // Rough ones are finer than bfloat16, and take half the special-function instructions.

@@ -24,7 +24,7 @@ constexpr T CeilDiv(T a, T b) {
   return (a + b - 1) / b;
 }
 
-// All that a kernel depends on, apart from the card. The steps and the batch are not in it.
+// All that a kernel depends on, apart from the GPU. The steps and the batch are not in it.
 struct Variant {
   Cell cell;
   Kind kind;
@@ -100,8 +100,8 @@ struct Layout {
   int weights_at = 0, handoffs_at = 0, feed_at = 0, inbox_at = 0, tiles_at = 0, per_tile = 0;
 };
 
-// Operands or results, named as in jaxrnn/_sweeps/ports.py. An absent one is null.
-struct Ports {
+// A sweep's operands or its results. An absent one is null.
+struct Buffers {
   void *z, *q, *gates, *h, *c;
   void *h_edge, *c_edge;  // the states before the sweep's first step, or after its last
   void *b_z, *b_q;        // as results, [groups, batch, N]: partial sums to add over the rows
@@ -111,7 +111,7 @@ struct Arguments {
   void *w_hh, *flags;
   // For the linear sweeps: the gates, and an LSTM's c or another cell's h with its initial value.
   void *gates, *states, *first_state;
-  Ports in, out;
+  Buffers in, out;
   void* mailboxes;  // all bits set
   Index groups, batch;
   int steps, tiles, reverse;
@@ -128,7 +128,7 @@ constexpr void ForEachOptional(Arguments& a, Visit visit) {
 struct StepArguments {
   struct {
     void *z, *q, *previous, *h, *c;
-  } values, ports, results;
+  } values, tangents, results;
   Index rows, hidden;
 };
 

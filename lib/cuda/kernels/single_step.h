@@ -1,4 +1,4 @@
-// One step of a cell, or a derivative of it, in one pass: jaxrnn/_steps/ports.py has the meaning.
+// One step of a cell, or a derivative of it, in one pass: ffi/step_buffers.h has the buffers.
 // Whoever compiles it defines `kCell`, `kLinear` and `kFormat`.
 #pragma once
 
@@ -61,23 +61,24 @@ JAXRNN_INLINE void StepElement(const StepArguments& a, const Element& at) {
   constexpr int kGates = GateCount(kCell);
   constexpr bool kIsLstm = kCell == Cell::kLstm;
   Terms<Dual> step{}, pulled{};
-  Values<Dual> values;
+  Residuals<Dual> residuals;
 #pragma unroll
   for (int gate = 0; gate < kGates; ++gate) {
-    step.z[gate] = at.Read(a.values.z, a.ports.z, kGates, gate);
-    if (!kIsLstm) step.q[gate] = at.Read(a.values.q, a.ports.q, kGates, gate);
+    step.z[gate] = at.Read(a.values.z, a.tangents.z, kGates, gate);
+    if (!kIsLstm) step.q[gate] = at.Read(a.values.q, a.tangents.q, kGates, gate);
   }
-  (kIsLstm ? step.c : step.h) = values.previous_state =
-      at.Read(a.values.previous, a.ports.previous);
-  if (kLinear) pulled.h = at.Read(a.values.h, a.ports.h), pulled.c = at.Read(a.values.c, a.ports.c);
+  (kIsLstm ? step.c : step.h) = residuals.previous_state =
+      at.Read(a.values.previous, a.tangents.previous);
+  if (kLinear)
+    pulled.h = at.Read(a.values.h, a.tangents.h), pulled.c = at.Read(a.values.c, a.tangents.c);
 
-  CellAlgebra::Forward(step, values.gates);
+  CellAlgebra::Forward(step, residuals.gates);
   at.Write(a.results.h, step.h);
   at.Write(a.results.c, step.c);
   if (!kLinear) return;
 
-  values.state = step.c;
-  CellAlgebra::Adjoint(CellAlgebra::Linearise(values), pulled);
+  residuals.state = step.c;
+  CellAlgebra::Adjoint(CellAlgebra::Linearise(residuals), pulled);
 #pragma unroll
   for (int gate = 0; gate < kGates; ++gate) {
     at.Write(a.results.z, pulled.z[gate], kGates, gate);

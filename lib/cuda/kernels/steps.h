@@ -1,4 +1,4 @@
-// What each sweep does with a step's inputs and product, as in jaxrnn/_sweeps/reference.py.
+// What each sweep does with a step's inputs and product.
 // `Prepare` does what need not wait for the product, and `Take` the rest.
 #pragma once
 
@@ -89,8 +89,8 @@ class ForwardStep {
 
 struct LinearStep {
   JAXRNN_INLINE void Prepare(Inputs& in) const {
-    in.values.previous_state = ZeroIf(in.flags & kReset, in.values.previous_state);
-    in.slopes = CellAlgebra::Linearise(in.values);
+    in.residuals.previous_state = ZeroIf(in.flags & kReset, in.residuals.previous_state);
+    in.slopes = CellAlgebra::Linearise(in.residuals);
   }
 };
 
@@ -151,14 +151,14 @@ class AdjointStep : public LinearStep {
 using Step = Choose<kKind == Kind::kForward, ForwardStep,
                     Choose<kKind == Kind::kTangent, TangentStep, AdjointStep>>;
 
-JAXRNN_INLINE void StoreOutputs(const Ports& to, Index row, const Outputs& out) {
-  StoreParts<Types::Port, 1>(to.h, row, &out.terms.h);
+JAXRNN_INLINE void StoreOutputs(const Buffers& to, Index row, const Outputs& out) {
+  StoreParts<Types::Term, 1>(to.h, row, &out.terms.h);
   if (kIsLstm) StoreParts<F32, 1>(to.c, row, &out.terms.c);
   if (kKind == Kind::kForward) {
     if (kGates > 1) StoreParts<Types::Gate, 4>(to.gates, row, out.gates);
   } else {
-    StoreParts<Types::Port, kGates>(to.z, row, out.terms.z);
-    if (kIsGru) StoreParts<Types::Port, kGates>(to.q, row, out.terms.q);
+    StoreParts<Types::Term, kGates>(to.z, row, out.terms.z);
+    if (kIsGru) StoreParts<Types::Term, kGates>(to.q, row, out.terms.q);
   }
 }
 

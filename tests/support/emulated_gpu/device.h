@@ -1,8 +1,8 @@
-// The host twin of lib/cuda/kernels/device.h, over the card in software.
+// The host's version of lib/cuda/kernels/device.h, over the emulator.
 #pragma once
 
-#include "card.h"
 #include "cuda/kernels/plan.h"
+#include "machine.h"
 
 #define JAXRNN_INLINE inline
 #define JAXRNN_KERNEL(threads)                   \
@@ -17,21 +17,24 @@ struct alignas(kPacketBytes) Packet {
 
 using Barrier = unsigned long long;
 
-using twin::Assume;
-using twin::BlockCount, twin::BlockIndex, twin::ThreadIndex, twin::SyncBlock, twin::Shuffle;
-using twin::CommitCopies, twin::FromF16;
-using twin::Expect, twin::HasEnded, twin::InitBarrier, twin::SyncCluster;
+using emulator::Assume;
+using emulator::BlockCount, emulator::BlockIndex, emulator::ThreadIndex, emulator::SyncBlock,
+    emulator::Shuffle;
+using emulator::CommitCopies, emulator::FromF16;
+using emulator::Expect, emulator::HasEnded, emulator::InitBarrier, emulator::SyncCluster;
 
-inline Packet* SharedMemory() { return static_cast<Packet*>(twin::SharedMemory()); }
+inline Packet* SharedMemory() { return static_cast<Packet*>(emulator::SharedMemory()); }
 
 inline unsigned Bits(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float FromBits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
-inline unsigned Pack(twin::Operand type, float low, float high) {
-  return twin::Round(type, low) | unsigned{twin::Round(type, high)} << 16;
+inline unsigned Pack(emulator::Operand type, float low, float high) {
+  return emulator::Round(type, low) | unsigned{emulator::Round(type, high)} << 16;
 }
-inline unsigned PackBf16(float low, float high) { return Pack(twin::Operand::kBf16, low, high); }
-inline unsigned PackF16(float low, float high) { return Pack(twin::Operand::kF16, low, high); }
+inline unsigned PackBf16(float low, float high) {
+  return Pack(emulator::Operand::kBf16, low, high);
+}
+inline unsigned PackF16(float low, float high) { return Pack(emulator::Operand::kF16, low, high); }
 inline unsigned RoundTf32(float x) { return x != x ? 0x7fffffff : (Bits(x) + 0x1000) & ~0x1fff; }
 
 inline float Exp2(float x) { return __builtin_exp2f(x); }
@@ -40,7 +43,7 @@ inline float RoughTanh(float x) { return FromBits(RoundTf32(__builtin_tanhf(x)))
 
 #define JAXRNN_MMA(Type)                                                                    \
   inline void Mma##Type(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) { \
-    twin::Mma(twin::Operand::k##Type, sums, a, b);                                          \
+    emulator::Mma(emulator::Operand::k##Type, sums, a, b);                                  \
   }
 JAXRNN_MMA(Bf16)
 JAXRNN_MMA(F16)
@@ -49,36 +52,36 @@ JAXRNN_MMA(Tf32)
 template <typename T>
 T Load(const void* from) {
   T value;
-  twin::Load(&value, from, sizeof(T));
+  emulator::Load(&value, from, sizeof(T));
   return value;
 }
 
 template <typename T>
 void Store(void* to, T value) {
-  twin::Store(to, &value, sizeof(T));
+  emulator::Store(to, &value, sizeof(T));
 }
 
 template <int kBytes>
 void CopyAsync(void* to, const void* from) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
-  twin::CopyAsync(to, from, kBytes);
+  emulator::CopyAsync(to, from, kBytes);
 }
 
 template <int kPending>
 void AwaitCopies() {
-  twin::AwaitCopies(kPending);
+  emulator::AwaitCopies(kPending);
 }
 
-inline void Post(Packet* to, const Packet& packet) { twin::Post(to, &packet); }
+inline void Post(Packet* to, const Packet& packet) { emulator::Post(to, &packet); }
 
 inline Packet Poll(const Packet* from) {
   Packet packet;
-  twin::Poll(&packet, from);
+  emulator::Poll(&packet, from);
   return packet;
 }
 
 inline void SendToBlock(int rank, Packet* to, const Packet& packet, Barrier* barrier) {
-  twin::SendToBlock(rank, to, &packet, barrier);
+  emulator::SendToBlock(rank, to, &packet, barrier);
 }
 
 }  // namespace jaxrnn::cuda

@@ -1,5 +1,5 @@
-// The CUDA driver and NVRTC over the card in software. This NVRTC hands the real kernel source to
-// the host's compiler, with device.h replaced by its twin.
+// The CUDA driver and NVRTC over the emulator. This NVRTC hands the real kernel source to
+// the host's compiler, with device.h replaced by ours.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -29,7 +29,7 @@ struct CUfunc_st {
   bool allows_large_clusters = false;
 };
 
-namespace twin {
+namespace emulator {
 namespace {
 
 namespace ours = jaxrnn::cuda;
@@ -40,7 +40,7 @@ constexpr int kOk = 0, kInvalid = 1, kFailed = 999;
 std::string compiler, folder;
 thread_local std::vector<ours::Context> contexts;
 
-#define TWIN_ENTER()            \
+#define EMULATOR_ENTER()        \
   fake::Lock lock(fake::mutex); \
   if (fake::Fails(__func__)) return kFailed
 
@@ -97,22 +97,22 @@ int CopyOut(const std::string& text, char* to) { return std::strcpy(to, text.c_s
 }  // namespace
 
 // `command` turns kernel.cc into kernel.so.
-EXPORT void twin_configure(const char* command, const char* cache) {
+EXPORT void emulator_configure(const char* command, const char* cache) {
   compiler = command, folder = cache;
 }
 
 EXPORT int cuDriverGetVersion(int* version) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   return *version = Setting("driver version", 13000), kOk;
 }
 
 EXPORT int cuDeviceGet(int* device, int ordinal) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   return *device = ordinal, kOk;
 }
 
 EXPORT int cuDeviceGetAttribute(int* value, ours::DeviceAttribute attribute, int) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   const std::map<int, long long> facts = {{ours::kMajor, ledger["architecture"] / 10},
                                           {ours::kMinor, ledger["architecture"] % 10},
                                           {ours::kMultiprocessors, ledger["multiprocessors"]},
@@ -122,12 +122,12 @@ EXPORT int cuDeviceGetAttribute(int* value, ours::DeviceAttribute attribute, int
 }
 
 EXPORT int cuStreamGetCtx(void*, ours::Context* context) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   return *context = CurrentContext(), kOk;
 }
 
 EXPORT int cuCtxPushCurrent_v2(ours::Context context) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   return contexts.push_back(context), ++ledger["live contexts"], kOk;
 }
 
@@ -137,18 +137,18 @@ EXPORT int cuCtxPopCurrent_v2(ours::Context* context) {
 }
 
 EXPORT int cuCtxGetDevice(int* device) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   return *device = ledger["device"], HasContext() ? kOk : kInvalid;
 }
 
 EXPORT int cuModuleLoadData(void** module, const char* image) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   *module = (dlopen)(image, RTLD_NOW | RTLD_LOCAL);
   return *module && HasContext() ? kOk : kInvalid;
 }
 
 EXPORT int cuModuleGetFunction(ours::Function* function, void* module, const char* name) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   if (!dlsym(module, name)) return kInvalid;
   *function = new CUfunc_st{reinterpret_cast<void (*)(const void*)>(dlsym(module, "entry")),
                             *static_cast<int*>(dlsym(module, "jaxrnn_threads")), ledger["device"]};
@@ -157,7 +157,7 @@ EXPORT int cuModuleGetFunction(ours::Function* function, void* module, const cha
 
 EXPORT int cuFuncSetAttribute(ours::Function function, ours::FunctionAttribute attribute,
                               int value) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   if (attribute == ours::kAllowLargeClusters) return function->allows_large_clusters = value, kOk;
   function->allowed_shared_bytes = value;
   return value <= ledger["shared bytes"] ? kOk : kInvalid;
@@ -165,7 +165,7 @@ EXPORT int cuFuncSetAttribute(ours::Function function, ours::FunctionAttribute a
 
 EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, ours::Function function, int,
                                                        size_t shared_bytes) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   return *blocks = BlocksAtOnce(function, shared_bytes) > 0, kOk;
 }
 
@@ -190,7 +190,7 @@ EXPORT int cuLaunchKernelEx(const ours::LaunchConfig* config, ours::Function fun
                 {}};
   launch.cooperative = config->attribute_count && !launch.cluster && config->attributes->value[0];
   {
-    TWIN_ENTER();
+    EMULATOR_ENTER();
     const int room = BlocksAtOnce(function, launch.shared_bytes);
     if (!HasContext() || function->device != ledger["device"] || room == 0 || launch.blocks < 1 ||
         launch.threads != function->threads || (launch.cooperative && launch.blocks > room) ||
@@ -204,15 +204,15 @@ EXPORT int cuLaunchKernelEx(const ours::LaunchConfig* config, ours::Function fun
   for (const auto& [first, bytes, writable] : fake::reachable) {
     launch.memory.push_back({first, bytes, writable});
   }
-  const std::string fault = Run(launch);
-  if (!fault.empty()) std::fprintf(stderr, "The card in software found %s\n", fault.c_str());
-  return fault.empty() ? kOk : kFailed;
+  const std::string error = Run(launch);
+  if (!error.empty()) std::fprintf(stderr, "The emulator found %s\n", error.c_str());
+  return error.empty() ? kOk : kFailed;
 }
 
 EXPORT const char* nvrtcGetErrorString(int) { return "NVRTC_ERROR_COMPILATION"; }
 
 EXPORT int nvrtcVersion(int* major, int* minor) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   const int version = Setting("nvrtc version", 13000);
   return *major = version / 1000, *minor = version % 1000 / 10, kOk;
 }
@@ -220,18 +220,18 @@ EXPORT int nvrtcVersion(int* major, int* minor) {
 constexpr int kArchitectures[] = {80, 86, 90, 100};
 
 EXPORT int nvrtcGetNumSupportedArchs(int* count) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   return *count = std::size(kArchitectures), kOk;
 }
 
 EXPORT int nvrtcGetSupportedArchs(int* known) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   return std::copy(std::begin(kArchitectures), std::end(kArchitectures), known), kOk;
 }
 
 EXPORT int nvrtcCreateProgram(ours::Program* program, const char* source, const char*, int count,
                               const char* const* texts, const char* const* names) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   *program = new _nvrtcProgram{source, {}, "", ""};
   for (int n = 0; n < count; ++n) (*program)->headers[names[n]] = texts[n];
   return ++ledger["live programs"], kOk;
@@ -243,21 +243,21 @@ EXPORT int nvrtcDestroyProgram(ours::Program* program) {
 }
 
 EXPORT int nvrtcCompileProgram(ours::Program program, int, const char* const*) {
-  TWIN_ENTER();
+  EMULATOR_ENTER();
   return CompileForHost(*program) ? kOk : kFailed;
 }
 
-#define TWIN_OUTPUT(Name, field)                                         \
+#define EMULATOR_OUTPUT(Name, field)                                     \
   EXPORT int nvrtcGet##Name##Size(ours::Program program, size_t* size) { \
-    TWIN_ENTER();                                                        \
+    EMULATOR_ENTER();                                                    \
     return *size = program->field.size() + 1, kOk;                       \
   }                                                                      \
   EXPORT int nvrtcGet##Name(ours::Program program, char* text) {         \
-    TWIN_ENTER();                                                        \
+    EMULATOR_ENTER();                                                    \
     return CopyOut(program->field, text);                                \
   }
-TWIN_OUTPUT(ProgramLog, log)
-TWIN_OUTPUT(CUBIN, library)
-TWIN_OUTPUT(PTX, library)
+EMULATOR_OUTPUT(ProgramLog, log)
+EMULATOR_OUTPUT(CUBIN, library)
+EMULATOR_OUTPUT(PTX, library)
 
-}  // namespace twin
+}  // namespace emulator

@@ -1,11 +1,11 @@
-// How the driver's double starts a kernel on the card in software.
+// How the fake driver starts a kernel on the emulator.
 #pragma once
 
 #include <cstddef>
 #include <string>
 #include <vector>
 
-namespace twin {
+namespace emulator {
 
 struct Region {
   const void* first;
@@ -26,4 +26,4 @@ struct Launch {
 // What went wrong, or nothing.
 std::string Run(const Launch& launch);
 
-}  // namespace twin
+}  // namespace emulator

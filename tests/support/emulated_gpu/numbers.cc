@@ -1,10 +1,10 @@
-// The card's roundings, and the layouts of `mma` as the PTX manual gives them.
+// The GPU's roundings, and the layouts of `mma` as the PTX manual gives them.
 #include "numbers.h"
 
 #include <cmath>
 #include <cstring>
 
-namespace twin {
+namespace emulator {
 namespace {
 
 float FloatOf(unsigned bits) {
@@ -63,4 +63,4 @@ void MultiplyFragments(Operand type, const Fragments (&lanes)[32]) {
   }
 }
 
-}  // namespace twin
+}  // namespace emulator

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "card.h"
+#include "machine.h"
 
-namespace twin {
+namespace emulator {
 
 // One lane's registers in an `mma`.
 struct Fragments {
@@ -12,4 +12,4 @@ struct Fragments {
 
 void MultiplyFragments(Operand type, const Fragments (&lanes)[32]);
 
-}  // namespace twin
+}  // namespace emulator

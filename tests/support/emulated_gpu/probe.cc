@@ -1,4 +1,4 @@
-// The planner and the compiler, for tests to call with any card in mind.
+// The planner and the compiler, for tests to call with any GPU in mind.
 #include "cuda/compiler.h"
 #include "cuda/handlers.h"
 #include "cuda/planner.h"
@@ -16,14 +16,14 @@ const char* Lasting(std::string text) {
 
 }  // namespace
 
-// A line for each plan: its name, then its numbers in the order of `twin.Plan`, then its program.
-EXPORT const char* probe_plans(const int* variant, const int* card, const char* only) {
+// A line for each plan: its name, then its numbers in the order of `emulation.Plan`, then its
+// program.
+EXPORT const char* probe_plans(const int* variant, const int* gpu, const char* only) {
   const Variant v{jaxrnn::Cell(variant[0]), Kind(variant[1]), Format(variant[2]), variant[3]};
   std::string lines;
-  for (const Plan& plan : Plans(v, {card[0], card[1], card[2], true}, only)) {
+  for (const Plan& plan : Plans(v, {gpu[0], gpu[1], gpu[2], true}, only)) {
     const Layout layout(plan);
     lines += jaxrnn::Concat(NameOf(plan), " ", plan.units, " ", layout.blocks, " ",
-
                             layout.SharedBytes(1), " ", SweepProgram(plan), "\v");
   }
   return Lasting(lines);

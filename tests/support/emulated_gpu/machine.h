@@ -1,10 +1,10 @@
-// A card in software. It runs each thread as a fiber, in a hostile order, delivers every
-// asynchronous copy late, and reports bad addresses, misused barriers and deadlocks.
+// The emulator: a GPU in software. It runs each thread as a fiber, in a hostile order, delivers
+// every asynchronous copy late, and reports bad addresses, misused barriers and deadlocks.
 #pragma once
 
 #pragma GCC visibility push(default)
 
-namespace twin {
+namespace emulator {
 
 enum class Operand { kBf16, kF16, kTf32 };
 
@@ -35,6 +35,6 @@ void Expect(void* barrier, int bytes);
 bool HasEnded(void* barrier, unsigned phase_parity);
 void SendToBlock(int rank, void* to, const void* packet, void* barrier);
 
-}  // namespace twin
+}  // namespace emulator
 
 #pragma GCC visibility pop

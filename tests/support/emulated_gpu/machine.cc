@@ -1,4 +1,4 @@
-#include "card.h"
+#include "machine.h"
 
 #include <ucontext.h>
 
@@ -14,7 +14,7 @@
 #include "launch.h"
 #include "numbers.h"
 
-namespace twin {
+namespace emulator {
 namespace {
 
 constexpr size_t kStackBytes = 32 << 10, kGuardBytes = 64 << 10;
@@ -74,7 +74,7 @@ struct Thread {
   bool CanRun() const { return !done && (!watched || *watched != seen); }
 };
 
-// The blocks that are on the card together.
+// The blocks that are on the GPU together.
 struct Wave {
   const Launch& launch;
   std::mt19937 random;
@@ -84,7 +84,7 @@ struct Wave {
   std::deque<Thread> threads = {};
   std::vector<std::function<void()>> in_flight = {};
   long posts = 0;
-  std::string fault = {};
+  std::string error = {};
   ucontext_t scheduler = {};
 };
 
@@ -95,7 +95,7 @@ void Yield() { swapcontext(&self->context, &wave->scheduler); }
 
 void Require(bool holds, const char* otherwise) {
   if (holds) return;
-  wave->fault = std::string(otherwise) + " in thread " + std::to_string(self->index) +
+  wave->error = std::string(otherwise) + " in thread " + std::to_string(self->index) +
                 " of block " + std::to_string(self->block->index);
   Yield();  // for good
 }
@@ -165,9 +165,9 @@ void AddBlock(int index) {
 // As far as the warp can get on its own, which exposes any missing barrier.
 bool RunWarp(size_t warp) {
   bool moved = false;
-  for (bool again = true; again && wave->fault.empty(); moved |= again) {
+  for (bool again = true; again && wave->error.empty(); moved |= again) {
     again = false;
-    for (int lane = 0; lane < 32 && wave->fault.empty(); ++lane) {
+    for (int lane = 0; lane < 32 && wave->error.empty(); ++lane) {
       self = &wave->threads[32 * warp + lane];
       if (self->CanRun()) again = true, swapcontext(&wave->scheduler, &self->context);
     }
@@ -188,7 +188,7 @@ void RunWave() {
   std::vector<size_t> order(wave->warps.size());
   for (size_t n = 0; n < order.size(); ++n) order[n] = n;
   // Slow warps mostly run only when nothing else can.
-  for (int stalls = 0; stalls < 2 && wave->fault.empty();) {
+  for (int stalls = 0; stalls < 2 && wave->error.empty();) {
     std::shuffle(order.begin(), order.end(), wave->random);
     bool moved = false;
     for (size_t warp : order) {
@@ -201,10 +201,10 @@ void RunWave() {
     const auto is_whole = [](auto guard) {
       return std::count(guard, guard + kGuardBytes, 0xff) == kGuardBytes;
     };
-    if (!wave->fault.empty()) return;
-    if (block.running) wave->fault = "a deadlock in block " + std::to_string(block.index);
+    if (!wave->error.empty()) return;
+    if (block.running) wave->error = "a deadlock in block " + std::to_string(block.index);
     if (!is_whole(block.memory.begin()) || !is_whole(block.memory.end() - kGuardBytes)) {
-      wave->fault = "a store outside shared memory";
+      wave->error = "a store outside shared memory";
     }
   }
 }
@@ -218,7 +218,7 @@ std::string Run(const Launch& launch) {
     wave = &current;
     for (int n = 0; n < together; ++n) AddBlock(first + n);
     RunWave();
-    if (!current.fault.empty()) return current.fault;
+    if (!current.error.empty()) return current.error;
   }
   return "";
 }
@@ -319,10 +319,10 @@ void SendToBlock(int rank, void* to, const void* packet, void* address) {
   unsigned char* place = target->shared() + SharedOffset(to, 16);
   const std::string bytes(static_cast<const char*>(packet), 16);
   wave->in_flight.push_back([=] {
-    if (target->running == 0) wave->fault = "a send to a block that has left";
+    if (target->running == 0) wave->error = "a send to a block that has left";
     std::memcpy(place, bytes.data(), 16);
     barrier->Count(-16);
   });
 }
 
-}  // namespace twin
+}  // namespace emulator
