@@ -28,6 +28,16 @@ ffi::Error LoadDriver(Driver& found) {
   return ffi::Error::Success();
 }
 
+// NVRTC opens its builtins by their bare name. JAX loads it from a wheel that is off the loader's
+// path, and 13.0 has no run path, so it finds them only if they are loaded already. Other installs
+// may keep them elsewhere, so a failure here is none.
+void LoadBuiltins(const Nvrtc& nvrtc, int major, int minor) {
+  Dl_info library;
+  if (!dladdr(reinterpret_cast<void*>(nvrtc.nvrtcVersion), &library)) return;
+  const std::string path = library.dli_fname, folder = path.substr(0, path.rfind('/') + 1);
+  dlopen(Concat(folder, "libnvrtc-builtins.so.", major, ".", minor).c_str(), RTLD_NOW | RTLD_LOCAL);
+}
+
 }  // namespace
 
 ffi::Error Driver::Check(const char* function, DriverStatus status) const {
@@ -50,6 +60,7 @@ ffi::Error LoadNvrtc(int driver_version, Nvrtc& found) {
   JAXRNN_NVRTC_FUNCTIONS(JAXRNN_FIND)
   int major = 0, minor = 0;
   JAXRNN_CALL(found, nvrtcVersion, &major, &minor);
+  LoadBuiltins(found, major, minor);
   return CheckVersion("NVRTC", major * 1000 + minor * 10);
 }
 

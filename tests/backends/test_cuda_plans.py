@@ -1,8 +1,10 @@
 """The planner for every width on known GPUs, and NVRTC on what it plans."""
 
+import importlib.metadata
 import itertools
 import os
 import re
+import subprocess
 import sys
 
 import emulation
@@ -100,3 +102,26 @@ def test_nvrtc_compiles_a_single_step(cell, linear, format, model, registered_fa
 def test_a_gpu_newer_than_nvrtc_gets_ptx(registered_fake):
     program = emulation.plans(registered_fake, "tanh", "forward", "bf16", 96, H100)[0].program
     assert emulation.compile_with_nvrtc(registered_fake, program, 990).startswith("//")
+
+
+COMPILE_IN_A_BARE_PROCESS = """
+import ctypes, sys
+nvrtc, fake, program = sys.argv[1:]
+ctypes.CDLL(nvrtc)
+compile = ctypes.CDLL(fake).probe_compile
+compile.restype = ctypes.c_char_p
+sys.stdout.buffer.write(compile(program.encode(), 90))
+"""
+
+
+@needs_nvrtc
+def test_nvrtc_13_0_compiles_when_loaded_only_as_jax_loads_it(registered_fake, fake_path):
+    """That wheel cannot find its own builtins. Here, another library may have loaded them."""
+    if not os.environ.get("CI") and importlib.metadata.version("nvidia-cuda-nvrtc") != "13.0.88":
+        pytest.skip("needs the NVRTC that the `test` extra pins")
+    assert importlib.metadata.version("nvidia-cuda-nvrtc") == "13.0.88"
+    program = emulation.plans(registered_fake, "tanh", "forward", "bf16", 8, H100)[0].program
+    arguments = COMPILE_IN_A_BARE_PROCESS, emulation.nvrtc_path(), fake_path, program
+    environment = os.environ | {"LD_LIBRARY_PATH": "", "CUDA_CACHE_DISABLE": "1"}
+    output = subprocess.check_output([sys.executable, "-c", *arguments], env=environment)
+    assert output.startswith(b"\x7fELF"), output

@@ -2,10 +2,9 @@
 
 import contextlib
 import ctypes
-import functools
 import hashlib
+import importlib
 import shlex
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,17 +68,13 @@ def step_program(fake, cell, linear, format):
 
 def compile_with_nvrtc(fake, program, architecture):
     """The first four bytes of the image and then the log, or else an error."""
-    _load_nvrtc()
+    ctypes.CDLL(nvrtc_path())
     return _text(fake.library.probe_compile, program.encode(), architecture)
 
 
-@functools.cache
-def _load_nvrtc():
-    """NVIDIA's wheel is not on the loader's path; `jax[cuda]` loads it in the same way."""
-    for name in ("libnvrtc-builtins.so.1*", "libnvrtc.so.1?"):
-        for path in sys.path:
-            for library in Path(path).glob(f"nvidia/*/lib/{name}"):
-                ctypes.CDLL(str(library))
+def nvrtc_path():
+    """The one file of NVRTC's wheel that JAX's CUDA plugin loads."""
+    return str(Path(importlib.import_module("nvidia.cu13").__path__[0], "lib/libnvrtc.so.13"))
 
 
 def configure(fake, fake_path, sabotage="true"):
