@@ -1,10 +1,11 @@
 """Fast LSTM, GRU and SimpleRNN for JAX, with every transform intact."""
 
 from jaxrnn import activations, cells, interop
-from jaxrnn._errors import UnsupportedError
-from jaxrnn._export import export
-from jaxrnn._networks import GRU, LSTM, SimpleRNN
-from jaxrnn._weights import Weights
+from jaxrnn._choice.settings import default_implementation
+from jaxrnn._core.errors import UnsupportedError
+from jaxrnn._core.weights import Weights
+from jaxrnn._network.export import export
+from jaxrnn._network.networks import GRU, LSTM, SimpleRNN
 
 __version__ = "0.1.0"
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Weights",
     "activations",
     "cells",
+    "default_implementation",
     "export",
     "interop",
 ]

@@ -1,4 +1,4 @@
-"""`python -m jaxrnn`: versions, devices and which implementations can run here."""
+"""Prints versions, devices and which implementations can run here."""
 
 import platform
 
@@ -7,28 +7,33 @@ import jaxlib
 import numpy as np
 
 import jaxrnn
-from jaxrnn import _choice, _native
+from jaxrnn._backends import BACKENDS
+from jaxrnn._choice.choose import misplaced
+from jaxrnn._core import native
+from jaxrnn._core.devices import local_devices, platform_of
 
 
 def main() -> None:
     print(
         f"jaxrnn {jaxrnn.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, "
-        f"numpy {np.__version__}, Python {platform.python_version()}"
+        f"numpy {np.__version__}, Python {platform.python_version()}, "
+        f"{platform.system()} {platform.machine()}"
     )
-    devices = list(dict.fromkeys([*jax.devices(), *jax.devices("cpu")]))
+    devices = list(dict.fromkeys([*jax.devices(), *local_devices("cpu")]))
     print("devices:", ", ".join(f"{device} ({device.device_kind})" for device in devices))
-    if _native.module is not None:
-        choices = ", ".join(_native.module.cpu_instruction_sets())
-        print(f"CPU instruction set: {_native.module.cpu_instruction_set()} (of {choices})")
+    if native.module is not None:
+        choices = ", ".join(native.module.cpu_instruction_sets())
+        print(f"CPU instruction set: {native.module.cpu_instruction_set()} (of {choices})")
     print("implementations:")
-    platforms = list(dict.fromkeys(map(_choice.platform_name, devices)))
-    for name, implementation in _choice.IMPLEMENTATIONS.items():
-        nearest = implementation.platform if implementation.platform in platforms else platforms[0]
-        if obstacle := _choice.obstacle(implementation, nearest):
-            status = f"unavailable: {obstacle}"
+    platforms = list(map(platform_of, devices))
+    for name, backend in BACKENDS.items():
+        absent = None if backend.platform in platforms else misplaced(backend, platforms[0])
+        if reason := absent or backend.unavailable():
+            print(f"  {name:<10} unavailable: {reason}")
+        elif backend.needs_trial:
+            print(f"  {name:<10} available, when named or after a trial ({backend.versions()})")
         else:
-            status = "available when named" if implementation.only_when_named else "available"
-        print(f"  {name:<10} {status}")
+            print(f"  {name:<10} available")
 
 
 if __name__ == "__main__":

@@ -2,28 +2,25 @@
 
 They take float arrays of any rank and size, and differentiate to any order in both modes. The
 keyword `implementation` is None or `"reference"` for plain JAX, or `"cudnn"`, which needs an NVIDIA
-card and raises `UnsupportedError` anywhere else. At a kink the derivative is the flat side's, or
+GPU and raises `UnsupportedError` anywhere else. At a kink the derivative is the flat side's, or
 for an ELU the curved side's.
 """
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxrnn import _cudnn, _vendor
-from jaxrnn._activation import cudnn, reference
-from jaxrnn._activation.reference import Function
-from jaxrnn._arrays import as_array, as_float_array, check_shape, concrete, promoted_type
-from jaxrnn._errors import UnsupportedError
+from jaxrnn._choice.choose import choose
+from jaxrnn._core.arrays import as_array, as_float_array, check_shape, concrete, promoted_type
+from jaxrnn._core.backend import Case, Choice
+from jaxrnn._ops.activation.formulas import VALUES, Function
 
 __all__ = ["backward", "clipped_relu", "elu", "relu", "sigmoid", "tanh"]
 
-_IMPLEMENTATIONS = {None: reference, "reference": reference, "cudnn": cudnn}
 # The name and default of an activation's parameter.
 _PARAMETERS = {"elu": ("alpha", 1.0), "clipped_relu": ("ceiling", None)}
 
@@ -88,35 +85,29 @@ def backward(
     arrays = {argument: as_float_array(argument, value) for argument, value in given.items()}
     for argument, array in arrays.items():
         check_shape(argument, array, tuple(arrays["x"].shape), "of x")
-    return _run(_choose(implementation, arrays).backward, function, *arrays.values())
+    return _run(function, implementation, *arrays.values())
 
 
 def _forward(name: str, x: Any, implementation: Any, **parameters: Any) -> jax.Array:
     function, x = _function(name, parameters), as_float_array("x", x)
-    return _run(_choose(implementation, x).forward, function, x)
+    return _run(function, implementation, x)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(run: Callable[..., jax.Array], function: Function, *arrays: jax.Array) -> jax.Array:
+def _run(function: Function, implementation: Any, *arrays: Any) -> jax.Array:
     dtype = promoted_type(array.dtype for array in arrays)
-    return run(function, *(lax.convert_element_type(array, dtype) for array in arrays))
+    case = Case("activation", dtype, batch=math.prod(arrays[0].shape))
+    return _compiled(choose(case, arrays, implementation).choice, function, dtype, *arrays)
 
 
-def _choose(implementation: Any, arrays: Any) -> Any:
-    if not isinstance(implementation, str | None) or implementation not in _IMPLEMENTATIONS:
-        raise ValueError(
-            f"implementation must be None, 'reference' or 'cudnn', got {implementation!r}"
-        )
-    if implementation == "cudnn" and (
-        reason := _vendor.declines_shapes(_cudnn.LIBRARY, arrays) or _cudnn.fault()
-    ):
-        raise UnsupportedError.naming(implementation, reason)
-    return _IMPLEMENTATIONS[implementation]
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _compiled(choice: Choice, function: Function, dtype: Any, *arrays: jax.Array) -> jax.Array:
+    converted = [lax.convert_element_type(array, dtype) for array in arrays]
+    return choice.best.run_activation(choice, function, *converted)
 
 
 def _function(name: Any, parameters: dict[str, Any]) -> Function:
-    if not isinstance(name, str) or name not in reference.VALUES:
-        raise ValueError(f"name must be one of {', '.join(reference.VALUES)}, got {name!r}")
+    if not isinstance(name, str) or name not in VALUES:
+        raise ValueError(f"name must be one of {', '.join(VALUES)}, got {name!r}")
     parameter, default = _PARAMETERS.get(name, ("", None))
     if unknown := sorted(parameters.keys() - {parameter}):
         raise TypeError(f"{unknown[0]} is not a parameter of {name}")

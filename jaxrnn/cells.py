@@ -6,15 +6,18 @@ derivative of that gradient, are written out by hand. Like any `custom_vjp` that
 `jvp`, so check it with `check_grads(..., modes=["rev"])`.
 """
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxrnn import _steps
-from jaxrnn._algebra import Arrays
-from jaxrnn._arrays import as_float_array, check_shape, promoted_type
+from jaxrnn._choice.choose import choose
+from jaxrnn._core.arrays import Arrays, as_float_array, check_shape, promoted_type
+from jaxrnn._core.backend import Case
+from jaxrnn._core.cell import Cell, GRUCell, LSTMCell
+from jaxrnn._core.weights import Sizes
 
 __all__ = ["gru", "lstm"]
 
@@ -36,7 +39,7 @@ def lstm(
     Example:
         `h, c = cells.lstm(x @ w_ih + h @ w_hh + b, c)`
     """
-    state = _run("lstm", 4, {"z": ("gates", gates)}, ("c_prev", c_prev), implementation)
+    state = _run(LSTMCell(), {"gates": gates}, c_prev, implementation)
     return state["h"], state["c"]
 
 
@@ -60,26 +63,22 @@ def gru(
     Example:
         `h = cells.gru(x @ w_ih + b_ih, h @ w_hh + b_hh, h)`
     """
-    sums = {"z": ("x_gates", x_gates), "q": ("h_gates", h_gates)}
-    return _run("gru", 3, sums, ("h_prev", h_prev), implementation)["h"]
+    return _run(GRUCell(), {"x_gates": x_gates, "h_gates": h_gates}, h_prev, implementation)["h"]
 
 
-def _run(
-    cell: str,
-    gates: int,
-    sums: dict[str, tuple[str, Any]],
-    previous: tuple[str, Any],
-    implementation: str | None,
-) -> Arrays:
-    _steps.check_implementation(implementation)
-    state = as_float_array(*previous)
+def _run(cell: Cell, sums: dict[str, Any], previous: Any, implementation: str | None) -> Arrays:
+    """`sums` has the cell's sums in order, under the names of the arguments."""
+    state = as_float_array(cell.previous, previous)
     if state.ndim == 0:
-        raise ValueError(f"{previous[0]} must have shape [..., H], got ()")
-    inputs = {previous[0]: state}
-    for port, (name, value) in sums.items():
-        inputs[port] = as_float_array(name, value)
-        shape = (*state.shape[:-1], gates * state.shape[-1])
-        check_shape(name, inputs[port], shape, f"[..., {gates}*H], to match {previous[0]},")
+        raise ValueError(f"{cell.previous} must have shape [..., H], got ()")
+    *batch, hidden = state.shape
+    inputs = {cell.previous: state}
+    for name, (argument, value) in zip(cell.sums, sums.items(), strict=True):
+        inputs[name] = as_float_array(argument, value)
+        meaning = f"[..., {cell.gates}*H], to match {cell.previous},"
+        check_shape(argument, inputs[name], (*batch, cell.gates * hidden), meaning)
     dtype = promoted_type(array.dtype for array in inputs.values())
+    case = Case("cell", dtype, cell, Sizes(1, 1, hidden, hidden, hidden), batch=math.prod(batch))
+    choice = choose(case, inputs, implementation).choice
     inputs = {name: jnp.asarray(array, dtype) for name, array in inputs.items()}
-    return _steps.run(cell, inputs, implementation)
+    return choice.best.run_cell(choice, cell, inputs)

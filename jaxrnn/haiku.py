@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrnn import _networks
-from jaxrnn._arrays import as_float_type
+from jaxrnn._core.arrays import as_float_type
+from jaxrnn._core.optional import needs_extra
 from jaxrnn._frameworks.fused import Unfusable, require
 from jaxrnn._frameworks.layer import Layer, input_size_of
-from jaxrnn._optional import needs_extra
+from jaxrnn._network import networks
 
 with needs_extra("haiku"):
     import haiku as hk
@@ -38,7 +38,7 @@ class _Layer(hk.Module):
         **options: The network's options, and an LSTM's `proj_size` and `peepholes`.
     """
 
-    _network_class: ClassVar[type[_networks.Network]]
+    _network_class: ClassVar[type[networks.Network]]
 
     def __init__(
         self,
@@ -90,19 +90,19 @@ class _Layer(hk.Module):
 class LSTM(_Layer):
     """`jaxrnn.LSTM` as a module: `y, (h, c) = LSTM(64, num_layers=2)(x, lengths=lengths)`."""
 
-    _network_class = _networks.LSTM
+    _network_class = networks.LSTM
 
 
 class GRU(_Layer):
     """`jaxrnn.GRU` as a module: `y, h = GRU(64, num_layers=2)(x, lengths=lengths)`."""
 
-    _network_class = _networks.GRU
+    _network_class = networks.GRU
 
 
 class SimpleRNN(_Layer):
     """`jaxrnn.SimpleRNN` as a module: `y, h = SimpleRNN(64, activation="relu")(x)`."""
 
-    _network_class = _networks.SimpleRNN
+    _network_class = networks.SimpleRNN
 
 
 def dynamic_unroll(

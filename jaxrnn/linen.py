@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrnn import _networks
-from jaxrnn._arrays import as_float_type
-from jaxrnn._formula import Activation
+from jaxrnn._core.arrays import as_float_type
+from jaxrnn._core.cell import Activation
+from jaxrnn._core.optional import needs_extra
 from jaxrnn._frameworks import flax_cells
 from jaxrnn._frameworks.fused import Unfusable, require
 from jaxrnn._frameworks.layer import Layer, input_size_of
-from jaxrnn._optional import needs_extra
+from jaxrnn._network import networks
 
 with needs_extra("flax"):
     import flax.linen as nn
@@ -39,7 +39,7 @@ class _Layer(nn.Module):
         reverse, activation, gate_clip: The network's options, as are a subclass's attributes.
     """
 
-    _network_class: ClassVar[type[_networks.Network]]
+    _network_class: ClassVar[type[networks.Network]]
     _options: ClassVar[tuple[str, ...]] = ("reverse", "activation", "gate_clip")
 
     features: int
@@ -88,7 +88,7 @@ class _Layer(nn.Module):
 class LSTM(_Layer):
     """`jaxrnn.LSTM` as a module: `y, (h, c) = LSTM(64, num_layers=2)(x, lengths=lengths)`."""
 
-    _network_class = _networks.LSTM
+    _network_class = networks.LSTM
     _options = (*_Layer._options, "gate_activation", "proj_size", "peepholes")
     gate_activation: str | Activation = "sigmoid"
     proj_size: int | None = None
@@ -98,7 +98,7 @@ class LSTM(_Layer):
 class GRU(_Layer):
     """`jaxrnn.GRU` as a module: `y, h = GRU(64, num_layers=2)(x, lengths=lengths)`."""
 
-    _network_class = _networks.GRU
+    _network_class = networks.GRU
     _options = (*_Layer._options, "gate_activation", "reset_after")
     gate_activation: str | Activation = "sigmoid"
     reset_after: bool = True
@@ -107,7 +107,7 @@ class GRU(_Layer):
 class SimpleRNN(_Layer):
     """`jaxrnn.SimpleRNN` as a module: `y, h = SimpleRNN(64, activation="relu")(x)`."""
 
-    _network_class = _networks.SimpleRNN
+    _network_class = networks.SimpleRNN
 
 
 # The gates that name each cell's dense layers, after "i" for the input or "h" for the state.
@@ -172,7 +172,7 @@ class Bidirectional(nn.Bidirectional):
     """`flax.linen.Bidirectional`. It uses the kernels if its halves are this module's `RNN`."""
 
 
-def _network_in(rnn: RNN) -> _networks.Network:
+def _network_in(rnn: RNN) -> networks.Network:
     cell = rnn.cell
     require(type(cell) in _GATES and not rnn.is_initializing())  # Flax's loop makes the parameters
     # An interceptor can make a cell do anything. Flax has no public way to ask for them.

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrnn import _networks
-from jaxrnn._arrays import as_float_type
+from jaxrnn._core.arrays import as_float_type
+from jaxrnn._core.optional import needs_extra
 from jaxrnn._frameworks import flax_cells
 from jaxrnn._frameworks.fused import Unfusable, require
 from jaxrnn._frameworks.layer import Layer
-from jaxrnn._optional import needs_extra
+from jaxrnn._network import networks
 
 with needs_extra("flax"):
     from flax import nnx
@@ -42,7 +42,7 @@ class _Layer(nnx.Module):
         **options: The network's options, and an LSTM's `proj_size` and `peepholes`.
     """
 
-    _network_class: ClassVar[type[_networks.Network]]
+    _network_class: ClassVar[type[networks.Network]]
 
     def __init__(
         self,
@@ -123,19 +123,19 @@ class _Layer(nnx.Module):
 class LSTM(_Layer):
     """`jaxrnn.LSTM` as a module: `y, (h, c) = LSTM(12, 64, rngs=rngs)(x, lengths=lengths)`."""
 
-    _network_class = _networks.LSTM
+    _network_class = networks.LSTM
 
 
 class GRU(_Layer):
     """`jaxrnn.GRU` as a module: `y, h = GRU(12, 64, rngs=rngs)(x, lengths=lengths)`."""
 
-    _network_class = _networks.GRU
+    _network_class = networks.GRU
 
 
 class SimpleRNN(_Layer):
     """`jaxrnn.SimpleRNN` as a module: `y, h = SimpleRNN(12, 64, rngs=rngs)(x)`."""
 
-    _network_class = _networks.SimpleRNN
+    _network_class = networks.SimpleRNN
 
 
 # Each cell's dense layers for the input, and for the state.
@@ -195,7 +195,7 @@ class Bidirectional(nnx.Bidirectional):
     """`flax.nnx.Bidirectional`. It uses the kernels if its halves are this module's `RNN`."""
 
 
-def _network_in(rnn: RNN) -> tuple[_networks.Network, Any]:
+def _network_in(rnn: RNN) -> tuple[networks.Network, Any]:
     """The cell as a network, and the type that it computes in."""
     cell = rnn.cell
     require(type(cell) in _DENSE_LAYERS)

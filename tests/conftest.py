@@ -6,6 +6,9 @@ import pytest
 
 pytest_plugins = ["gpu_fixtures"]
 
+# Only the tests of trials run any, or see a record.
+os.environ |= {"JAXRNN_TUNE": "0", "JAXRNN_CACHE_DIR": os.devnull}
+os.environ.pop("JAXRNN_IMPLEMENTATION", None)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)

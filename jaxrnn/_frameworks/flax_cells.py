@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._arrays import FLOAT_TYPES, as_array, promoted_type, reverse_real_steps
+from jaxrnn._core.arrays import FLOAT_TYPES, as_array, promoted_type, reverse_real_steps
+from jaxrnn._core.weights import Weights, variants
 from jaxrnn._frameworks import fused
 from jaxrnn._frameworks.fused import are_real_arrays, require
-from jaxrnn._networks import GRU, LSTM, Network, SimpleRNN, formula_of
-from jaxrnn._weights import Weights
+from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN, cell_of
 
 
 class Dense(NamedTuple):
@@ -54,7 +54,7 @@ def network_of(cell: Any, from_x: Sequence[Dense], from_h: Sequence[Dense]) -> N
         network_class = GRU if type(cell).__name__ == "GRUCell" else LSTM
         network = network_class(layers, activation=cell.activation_fn, gate_activation=cell.gate_fn)
     # Any other activation may hold parameters or state, and has no kernel to gain from.
-    require(not formula_of(network).departures(layers))
+    require(not variants(cell_of(network), layers))
     return network
 
 

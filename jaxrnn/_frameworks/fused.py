@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._arrays import FLOAT_TYPES
-from jaxrnn._networks import Network
+from jaxrnn._core.arrays import FLOAT_TYPES
+from jaxrnn._network.networks import Network
 
 
 class Unfusable(Exception):

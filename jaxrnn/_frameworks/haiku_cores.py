@@ -8,10 +8,10 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from jaxrnn._core.weights import Weights
 from jaxrnn._frameworks import fused
 from jaxrnn._frameworks.fused import Unfusable, are_real_arrays, require
-from jaxrnn._networks import GRU, LSTM, Network, SimpleRNN
-from jaxrnn._weights import Weights
+from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN
 
 # What `deep_rnn_with_skip_connections` returns.
 _SKIP_CONNECTED = hk.DeepRNN.__base__

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._arguments import check_dropout, check_flag
-from jaxrnn._arrays import as_float_array, as_float_type
-from jaxrnn._networks import LSTM, Network, weight_shapes
-from jaxrnn._weights import Weights
+from jaxrnn._core.arguments import check_dropout, check_flag
+from jaxrnn._core.arrays import as_float_array, as_float_type
+from jaxrnn._core.weights import Weights
+from jaxrnn._network.networks import LSTM, Network, weight_shapes
 
 # From a parameter's name, its role and its shape to the parameter.
 # The roles are "kernel", "recurrent_kernel" and "bias".

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrnn._optional import needs_extra
+from jaxrnn._core.optional import needs_extra
 from jaxrnn.demo import _text
 from jaxrnn.demo._model import Model, loss, sample
 
@@ -84,6 +84,7 @@ def main(argv: list[str] | None = None) -> None:
         f"text: {corpus.training.size:,} characters to train on, {corpus.held_out.size:,} held out"
     )
     print(f"model: {model.lstm}")
+    jax.eval_shape(model.lstm, x)  # on a GPU, this first use runs the trial
     print(f"implementation: {model.lstm.explain(x).implementation}", flush=True)
 
     model = train(model, corpus.training, arguments.steps, arguments.penalty)

@@ -6,12 +6,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._arguments import check_network
-from jaxrnn._arrays import as_float_array, check_shape, concrete, promoted_type
-from jaxrnn._cudnn import layout
-from jaxrnn._formula import GATES
-from jaxrnn._networks import Network, formula_of
-from jaxrnn._weights import Layers, Sizes, Weights, present
+from jaxrnn._backends.cudnn import Cudnn
+from jaxrnn._core.arrays import as_float_array, check_shape, concrete, promoted_type
+from jaxrnn._core.weights import Layers, Sizes, Weights, present, variants
+from jaxrnn._network.networks import Network, cell_of, checked_layers
 
 Like = TypeVar("Like", bound=Network)
 
@@ -26,7 +24,8 @@ def to_cudnn(rnn: Network) -> jax.Array:
         ValueError: The network has an option or a weight that cuDNN lacks.
     """
     layers, _ = _check("rnn", rnn)
-    return layout.pack(layers, promoted_type(leaf.dtype for leaf in jax.tree.leaves(layers)))
+    dtype = promoted_type(leaf.dtype for leaf in jax.tree.leaves(layers))
+    return Cudnn.layout.pack(layers, cell_of(rnn).gates, dtype)
 
 
 def from_cudnn(flat: Any, like: Like) -> Like:
@@ -42,9 +41,11 @@ def from_cudnn(flat: Any, like: Like) -> Like:
         >>> lstm = jaxrnn.interop.from_cudnn(jaxrnn.interop.to_cudnn(like), like)
     """
     layers, sizes = _check("like", like)
-    gates = GATES[formula_of(like).kind]
+    gates = cell_of(like).gates
     flat = as_float_array("flat", flat)
-    check_shape("flat", flat, (layout.count(sizes, gates),), "[weights of like, with both biases]")
+    check_shape(
+        "flat", flat, (Cudnn.layout.count(sizes, gates),), "[weights of like, with both biases]"
+    )
 
     def as_in_like(new: Weights, old: Weights) -> Weights:
         for name in sorted(present(new).keys() - present(old).keys()):
@@ -52,15 +53,14 @@ def from_cudnn(flat: Any, like: Like) -> Like:
                 raise ValueError(f"like has no {name}, so flat's must be zero, but it is not")
         return Weights(**{name: getattr(new, name) for name in present(old)})
 
-    pairs = zip(layout.unpack(jnp.array(flat), sizes, gates), layers, strict=True)
+    pairs = zip(Cudnn.layout.unpack(jnp.array(flat), sizes, gates), layers, strict=True)
     return dataclasses.replace(like, layers=tuple(tuple(map(as_in_like, *pair)) for pair in pairs))
 
 
 def _check(name: str, network: Any) -> tuple[Layers, Sizes]:
     if not isinstance(network, Network):
         raise TypeError(f"{name} must be an LSTM, GRU or SimpleRNN, got {type(network).__name__}")
-    formula = formula_of(network)
-    layers, sizes = check_network(formula, network.layers)
-    if lacking := layout.lacking(formula, layers, sizes):
+    cell, (layers, sizes) = cell_of(network), checked_layers(network)
+    if lacking := Cudnn().lacking(cell, variants(cell, layers), sizes):
         raise ValueError(f"cuDNN has no equivalent of {name}'s {', '.join(lacking)}")
     return layers, sizes

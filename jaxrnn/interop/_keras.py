@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._arguments import check_network
-from jaxrnn._networks import GRU, LSTM, Network, SimpleRNN, formula_of
-from jaxrnn._weights import Weights
+from jaxrnn._core.weights import Weights
+from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN, checked_layers
 from jaxrnn.interop._activations import Parametrised
 
 _CLASSES: dict[str, type[Network]] = {"LSTM": LSTM, "GRU": GRU, "SimpleRNN": SimpleRNN}
@@ -55,7 +54,7 @@ def from_keras(layer: Any) -> Network:
             "layer must read forwards first, with one cell and formula in both directions"
         )
     network = dataclasses.replace(forward, layers=(forward.layers[0] + backward.layers[0],))
-    check_network(formula_of(network), network.layers)
+    checked_layers(network)
     return network
 
 

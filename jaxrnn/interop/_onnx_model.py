@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from jaxrnn._networks import Network
-from jaxrnn._optional import needs_extra
+from jaxrnn._core.optional import needs_extra
+from jaxrnn._network.networks import Network
 from jaxrnn.interop._onnx_node import INPUTS, Direction, describe, is_standard, read_directions
 
 # From a value's name to the initialiser that holds it, or the node that makes it.

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrnn import _choice
-from jaxrnn._arguments import check_call
-from jaxrnn._arrays import as_array, as_float_array, check_shape
-from jaxrnn._execute import execute
-from jaxrnn._formula import resolve_activation
-from jaxrnn._networks import GRU, LSTM, Network, SimpleRNN, formula_of
-from jaxrnn._optional import needs_extra
-from jaxrnn._weights import Weights
+from jaxrnn._choice.choose import choose
+from jaxrnn._core.arguments import check_arguments
+from jaxrnn._core.arrays import as_array, as_float_array, check_shape
+from jaxrnn._core.optional import needs_extra
+from jaxrnn._core.weights import Weights
+from jaxrnn._network.execute import execute
+from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN, as_activation, cell_of
 from jaxrnn.interop._activations import Parametrised
 
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -215,13 +214,14 @@ def run_onnx_node(node: Any, inputs: Sequence[Any]) -> list[jax.Array]:
 
 
 def _run(direction: Direction, x: Any, state: list[Any], lengths: Any) -> tuple[jax.Array, ...]:
-    formula = dataclasses.replace(
-        formula_of(direction.network), input_forget=direction.input_forget
-    )
+    network = direction.network
+    cell = dataclasses.replace(cell_of(network), input_forget=direction.input_forget)
     if direction.state_activation is not None:
-        function = resolve_activation("activations", direction.state_activation)
-        formula = dataclasses.replace(formula, state_activation=function)
+        function = as_activation("activations", direction.state_activation)
+        cell = dataclasses.replace(cell, state_activation=function)
     given = state if len(state) == 2 else state[0]
-    call = check_call(formula, direction.network.layers, x, given, lengths=lengths, time_major=True)
-    y, final = execute(call, _choice.solver(call, None))
+    arguments = check_arguments(
+        cell, network.reverse, network.layers, x, given, lengths=lengths, time_major=True
+    )
+    y, final = execute(arguments, choose(arguments.case(), arguments).choice)
     return y, *final

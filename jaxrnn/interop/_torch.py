@@ -7,10 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._arguments import check_network
-from jaxrnn._arrays import as_float_array
-from jaxrnn._networks import GRU, LSTM, Network, SimpleRNN, formula_of
-from jaxrnn._weights import Weights, present
+from jaxrnn._core.arrays import as_float_array
+from jaxrnn._core.weights import Weights, present, variants
+from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN, cell_of, checked_layers
 
 _FIELDS = {
     "weight_ih": "w_ih",
@@ -68,7 +67,7 @@ def from_torch(source: Any, *, prefix: str = "", **options: Any) -> Network:
     if network_class is SimpleRNN:
         options = _activation_of(module) | options
     network = network_class(layers, **options)
-    check_network(formula_of(network), layers)
+    checked_layers(network)
     return network
 
 
@@ -83,10 +82,9 @@ def to_torch(rnn: Network) -> dict[str, np.ndarray]:
     """
     if not isinstance(rnn, Network):
         raise TypeError(f"rnn must be an LSTM, GRU or SimpleRNN, got {type(rnn).__name__}")
-    formula = formula_of(rnn)
-    layers, _ = check_network(formula, rnn.layers)
-    lacking = [name for name in formula.departures(layers) if name != "w_proj"]
-    if lacking := lacking + ["reverse"] * formula.reverse:
+    layers, _ = checked_layers(rnn)
+    lacking = [name for name in variants(cell_of(rnn), layers) if name != "w_proj"]
+    if lacking := lacking + ["reverse"] * bool(rnn.reverse):
         raise ValueError(f"PyTorch has no equivalent of this network's {', '.join(lacking)}")
     any_bias = any({"b_ih", "b_hh"} & present(w).keys() for layer in layers for w in layer)
     arrays = {}

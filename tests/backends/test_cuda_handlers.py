@@ -4,18 +4,17 @@ import concurrent.futures
 import functools
 import shutil
 import threading
-import types
 
 import emulation
 import jax
 import numpy as np
 import oracle
+import posing
 import pytest
 from cases import assert_close, case, cast
 from fakes import ERRORS, Fake
 
 import jaxrnn
-from jaxrnn import _native
 
 CASE = case("tanh", hidden=44)
 WANT = oracle.run("tanh", *cast(CASE.args, "float64"))
@@ -105,15 +104,7 @@ def fresh(emulator, fake_path, tmp_path, monkeypatch):
     """A copy of the fake that has loaded nothing yet, behind the package's questions."""
     fresh = Fake(shutil.copy(fake_path, tmp_path))
     emulation.pose_as(fresh, emulation.A10)
-    module = types.SimpleNamespace(
-        cuda_unavailable=lambda: fresh.fault("cuda"),
-        cuda_unsupported=functools.partial(emulation.obstacle, fresh),
-        cpu_unavailable=_native.module.cpu_unavailable,
-        cudnn_unavailable=lambda: "absent",
-        miopen_unavailable=lambda: "absent",
-    )
-    monkeypatch.setattr(_native, "module", module)
-    monkeypatch.setattr(_native, "cards", lambda *_: [types.SimpleNamespace(local_hardware_id=0)])
+    posing.pose(monkeypatch, fresh, posing.EmulatedCuda())
     return fresh
 
 
@@ -126,7 +117,7 @@ def fresh(emulator, fake_path, tmp_path, monkeypatch):
         ("nvrtc version", 12000, "NVRTC is for CUDA 12.0"),
     ],
 )
-def test_a_missing_or_old_library(setting, value, message, fresh, promoted):
+def test_a_missing_or_old_library(setting, value, message, fresh):
     fresh[setting] = value
     with pytest.raises(jaxrnn.UnsupportedError, match=f"'cuda'.*12.1 or later.*{message}"):
         CASE.rnn(CASE.x, CASE.state, implementation="cuda")
@@ -136,19 +127,18 @@ def test_a_missing_or_old_library(setting, value, message, fresh, promoted):
     fresh.register("jaxrnn_cuda_forward_v1", under=f"fresh {setting}")
     with pytest.raises(ERRORS, match=f"a CUDA kernel cannot run.*{message}"):
         direct(f"fresh {setting}")
-    assert "jaxrnn_cuda" not in emulation.lowered_for_a_gpu(CASE.rnn, CASE.x)
+    assert message in CASE.rnn.explain(np.zeros((9, 4), "f")).passed_over["cuda"]
 
     fresh[setting] = 0
     assert_close(CASE.rnn(CASE.x, CASE.state, precision="highest", implementation="cuda"), WANT)
-    assert "jaxrnn_cuda" in emulation.lowered_for_a_gpu(CASE.rnn, CASE.x)
 
 
-def test_what_does_not_fit_is_passed_over_with_a_reason(fresh, promoted):
+def test_what_does_not_fit_is_passed_over_with_a_reason(fresh):
     rnn = jax.eval_shape(lambda: jaxrnn.LSTM.init(jax.random.key(0), 3, 1024))
-    x = jax.ShapeDtypeStruct((2, 3), "float32")
+    x = jax.ShapeDtypeStruct((20, 3), "float32")
     with pytest.raises(jaxrnn.UnsupportedError, match=r"H=1024 do not fit on this GPU's 72"):
         jax.eval_shape(lambda rnn, x: rnn(x, implementation="cuda"), rnn, x)
-    assert "jaxrnn_cuda" not in emulation.lowered_for_a_gpu(rnn, x)
+    assert "do not fit" in rnn.explain(x).passed_over["cuda"]
 
 
 def test_eight_threads_give_the_bits_of_a_serial_run(gpu, monkeypatch):

@@ -2,20 +2,18 @@
 
 import functools
 import re
-import types
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import oracle
 import pytest
-from cases import assert_close, case, cast, score, sweep_counts
+from cases import assert_close, case, cast, sweep_counts
 from checks import lowered
 from emulation import lowered_for_a_gpu
 from sharded import check_data_parallel
 
 import jaxrnn
-from jaxrnn import _native
+from jaxrnn._core.devices import local_devices
 
 CASE = case("lstm", hidden=20, layers=2, directions=2)
 
@@ -80,33 +78,6 @@ def test_naming_it_never_falls_back(options, reason):
         lowered("tpu", functools.partial(c.rnn, implementation="cuda"), c.x)
 
 
-@pytest.fixture
-def with_a_gpu(monkeypatch):
-    monkeypatch.setattr(_native, "cards", lambda *_: [types.SimpleNamespace(local_hardware_id=0)])
-    monkeypatch.setattr(_native.module, "cuda_unavailable", lambda: "")
-    monkeypatch.setattr(_native.module, "cuda_unsupported", lambda *_: "")
-
-
-def test_until_a_gpu_has_run_them_the_kernels_serve_only_when_named(with_a_gpu):
-    assert "custom_call @jaxrnn" not in lowered_for_a_gpu(CASE.rnn, CASE.x)
-    step = lowered("cuda", jaxrnn.cells.lstm, np.zeros(8, "f"), np.zeros(2, "f"))
-    assert "custom_call @jaxrnn" not in step
-
-
-def test_once_promoted_one_trace_takes_each_platforms_kernels(with_a_gpu, promoted):
-    c = case("gru", dtype="bfloat16", hidden=8)
-    traced = jax.jit(jax.grad(functools.partial(penalty, implementation=None))).trace(c.rnn, c.x)
-    for platform, family in (("cuda", "cuda"), ("cpu", "gru")):
-        program = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert set(re.findall(r"@jaxrnn_([a-z]+)_[a-z]+_v1", program)) == {family}
-        assert "while" not in program
-    with jax.default_device(jax.devices("cpu")[0]):
-        got = jax.jit(jax.grad(lambda x: score(c.rnn(x, c.state))))(c.x)
-    weights, x, state = cast(c.args, "float64")
-    want = oracle.gradient(lambda x: score(oracle.run("gru", weights, x, state), oracle.np), x)
-    assert_close(got, want, 3e-2)
-
-
 def test_an_export_serves_any_steps_and_batch(gpu):
     c = case("tanh", hidden=44)
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 4"), "float32")
@@ -118,7 +89,7 @@ def test_an_export_serves_any_steps_and_batch(gpu):
 
 @pytest.mark.parametrize("mode", ["automatic", "shard_map"])
 def test_a_sharded_batch_stays_sharded(mode, emulator):
-    if _native.cards():
+    if local_devices("cuda"):
         pytest.skip("the mesh would be of GPUs")
     with jax.default_matmul_precision("highest"):
         check_data_parallel(mode, "cuda", order=1)

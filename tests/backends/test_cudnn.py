@@ -7,11 +7,12 @@ import pytest
 from cases import assert_close, case, cast
 from checks import LENGTHS, check, lowered
 from direct import FULL, NONE, RAGGED, expected, ffi, floats, train
-from fakes import BFLOAT16, DOUBLE, ERRORS, FLOAT, HALF, on_cudnn
+from fakes import BFLOAT16, DOUBLE, ERRORS, FLOAT, on_cudnn
 
 import jaxrnn
-from jaxrnn._cudnn import plan
-from jaxrnn._weights import Sizes
+from jaxrnn._backends import Cudnn
+from jaxrnn._core.cell import CELLS
+from jaxrnn._core.weights import Sizes
 
 # cuDNN's own numbers.
 STANDARD, PERSIST_STATIC, SMALL_H = 0, 1, 3
@@ -29,15 +30,11 @@ def test_float64(vendor):
     vendor.assert_ledger({"forward type": DOUBLE, "backward type": DOUBLE})
 
 
-def test_wide_float16_stays_float16_unless_asked_for_more(fake):
+def test_with_no_record_float16_runs_in_float32(fake):
     c = case("gru", batch=2, steps=3, hidden=200, dtype="float16")
     want = oracle.run("gru", *cast(c.args, "float64"))
-    assert_close(c.rnn(c.x, c.state, implementation="cudnn"), want, 3e-3)
-    assert (fake["forward type"], fake["forward algorithm"]) == (HALF, PERSIST_STATIC)
-    _, h = c.rnn(c.x, c.state.astype("float32"), implementation="cudnn")
-    assert_close(h, want[1], 1e-6)
-    jax.block_until_ready(c.rnn(c.x, c.state, precision="highest", implementation="cudnn"))
-    assert fake["forward type"] == FLOAT
+    assert_close(c.rnn(c.x, c.state, implementation="cudnn"), want, 1e-3)
+    assert (fake["forward type"], fake["forward algorithm"]) == (FLOAT, STANDARD)
 
 
 @pytest.mark.parametrize("precision, math", [(None, DEFAULT_MATH), ("highest", FMA_MATH)])
@@ -136,27 +133,6 @@ def test_a_projection_must_narrow():
         c.rnn(c.x, implementation="cudnn")
 
 
-@pytest.mark.parametrize(
-    "cell, batch, hidden, float32, float16",
-    [
-        ("lstm", 1, 128, "persist_static", "small_h"),
-        ("lstm", 16, 64, "small_h", "small_h"),
-        ("gru", 256, 128, "small_h", "small_h"),
-        ("lstm", 256, 256, None, "persist_static"),
-        ("lstm", 32, 256, None, "persist_static"),
-        ("lstm", 32, 512, None, "persist_static"),
-        ("lstm", 64, 1024, None, "persist_static"),
-    ],
-)
-def test_the_first_choice_on_the_measured_workloads(cell, batch, hidden, float32, float16):
-    def first(dtype, output=hidden):
-        sizes = Sizes(1, 1, hidden, hidden, output)
-        return next(iter(plan.algorithms(cell, sizes, batch, np.dtype(dtype), True)), None)
-
-    assert (first("float32"), first("float16")) == (float32, float16)
-    assert first("float64") is first("float32", output=hidden // 2) is None
-
-
 # What cudnnGetRNNTempSpaceSizes reports in cuDNN 9.19.
 @pytest.mark.parametrize(
     "cell, steps, batch, sizes, dtype, reported",
@@ -171,4 +147,4 @@ def test_the_first_choice_on_the_measured_workloads(cell, batch, hidden, float32
 )
 def test_the_reserve_is_a_tight_bound(cell, steps, batch, sizes, dtype, reported):
     x = jax.ShapeDtypeStruct((steps, batch, sizes.input), dtype)
-    assert reported <= plan.reserve_bytes(cell, sizes, x) <= reported + 4096
+    assert reported <= Cudnn().reserve_bytes(CELLS[cell], sizes, x) <= reported + 4096

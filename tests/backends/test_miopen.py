@@ -9,8 +9,8 @@ from direct import FULL, RAGGED, ffi, floats, train
 from fakes import ERRORS
 
 import jaxrnn
-from jaxrnn._miopen import plan
-from jaxrnn._weights import Sizes
+from jaxrnn._backends import Miopen
+from jaxrnn._core.weights import Sizes
 
 PACKED, PADDED = 1, 2  # MIOpen's own numbers
 SUFFIXES = "_l0", "_l0_reverse", "_l1", "_l1_reverse"
@@ -41,8 +41,8 @@ def test_the_weight_vector(cell, ours, theirs, size, offsets):
             want[start : start + part.size] = part
 
     def there_and_back(layers):
-        flat = plan.LAYOUT.pack(layers, np.dtype("float32"))
-        return flat, plan.LAYOUT.unpack(flat, Sizes(2, 2, 3, 5, 5), len(ours))
+        flat = Miopen.layout.pack(layers, len(ours), np.dtype("float32"))
+        return flat, Miopen.layout.unpack(flat, Sizes(2, 2, 3, 5, 5), len(ours))
 
     assert_close(jax.jit(there_and_back)(c.rnn.layers), (want, c.rnn.layers), 0)
 

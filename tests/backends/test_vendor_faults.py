@@ -4,18 +4,17 @@ import concurrent.futures
 import functools
 import shutil
 import threading
-import types
 
 import jax
 import numpy as np
 import oracle
+import posing
 import pytest
 from cases import assert_close, case, cast
 from direct import FULL, expected, ffi, train
 from fakes import ERRORS, Fake
 
 import jaxrnn
-from jaxrnn import _native
 
 CASE = case("gru")
 TITLES = {"cudnn": "cuDNN", "miopen": "MIOpen"}
@@ -52,9 +51,7 @@ def test_a_missing_or_old_library(
     target = f"fresh {name} {setting}"
     fresh.register(f"jaxrnn_{name}_forward_v1", under=target)
     assert fresh["dlopen"] == 0
-    faults = {f"{name}_unavailable": lambda: fresh.fault(name)}
-    monkeypatch.setattr(_native, "module", types.SimpleNamespace(**faults))
-    monkeypatch.setattr(_native, "cards", lambda platform: [platform])  # as if there were one
+    posing.pose(monkeypatch, fresh, posing.FakeCudnn(), posing.FakeMiopen())
 
     fresh[setting] = value
     with pytest.raises(jaxrnn.UnsupportedError, match=f"'{name}'.*{message}"):

@@ -11,7 +11,7 @@ from checks import custom_calls, lowered
 from fakes import VENDORS, Vendor
 
 import jaxrnn
-from jaxrnn import _choice, _native
+from jaxrnn._core import native
 
 CASE = case("lstm", layers=2, directions=2)
 
@@ -37,7 +37,7 @@ def test_a_gradient_is_the_pair_with_an_aliased_reserve(vendor):
     assert custom_calls(program) == [vendor.target("forward"), vendor.target("backward")]
     assert (
         set(custom_calls(program))
-        <= _native.module.registrations()[vendor.library.platform.upper()].keys()
+        <= native.module.registrations()[vendor.library.platform.upper()].keys()
     )
     assert "output_tuple_indices = [4], operand_index = 6" in program
     assert "stablehlo.while" not in program
@@ -49,12 +49,9 @@ def test_constant_lengths_become_an_attribute(vendor):
     assert re.search(r"known_lengths = \S*\s?\[?2, 4, 3", program)
 
 
-def test_none_picks_no_vendor(vendor, monkeypatch):
-    platform = vendor.library.platform
-    assert f"jaxrnn_{vendor.name}" not in lowered(platform, loss_on(None), CASE.rnn, CASE.x)
-    monkeypatch.setattr(_choice, "_platform_of", lambda call: platform)
-    assert "only when named" in CASE.rnn.explain(CASE.x).passed_over[vendor.name]
-    assert CASE.rnn.explain(CASE.x, implementation=vendor.name).implementation == vendor.name
+def test_none_picks_no_vendor_for_a_gpu_that_is_elsewhere(vendor):
+    program = lowered(vendor.library.platform, loss_on(None), CASE.rnn, CASE.x)
+    assert "custom_call @jaxrnn" not in program
 
 
 def test_another_platform_is_refused(vendor):

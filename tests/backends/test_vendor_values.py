@@ -1,7 +1,5 @@
 """Values and first-order gradients through the vendors' real handlers, against the oracle."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +7,10 @@ import oracle
 import pytest
 from cases import CELLS, assert_close, case, cast
 from checks import LENGTHS, REAL, check
-from fakes import FLOAT, VENDORS
+from fakes import FLOAT
 
 import jaxrnn
+from jaxrnn._backends import BACKENDS
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -47,8 +46,8 @@ def test_the_state_of_a_16_bit_network_counts_past_256(vendor):
 
 @pytest.mark.parametrize("traced", [True, False])
 def test_chunks_of_a_ragged_bidirectional_stack(traced, monkeypatch, vendor):
-    library = dataclasses.replace(vendor.library, max_steps=lambda *_: 3)
-    monkeypatch.setattr(VENDORS[vendor.name], "LIBRARY", library)
+    short = type("Short", (type(BACKENDS[vendor.name]),), {"max_steps": lambda *_: 3})
+    monkeypatch.setitem(BACKENDS, vendor.name, short())
     check(vendor.name, "lstm", case("lstm", layers=2, directions=2), LENGTHS, traced)
     vendor.assert_ledger({"backward calls": 2 * 2 * 2})
 

@@ -8,7 +8,7 @@ import pytest
 from checks import custom_calls, lowered
 
 import jaxrnn
-from jaxrnn import _native
+from jaxrnn._core import native
 from jaxrnn.activations import backward, clipped_relu, elu, relu
 
 X = np.ones((2, 3), np.float32)
@@ -48,7 +48,7 @@ def test_only_naming_cudnn_calls_it():
     program = lowered("cuda", functools.partial(both, implementation="cudnn"), X, X)
     targets = [f"jaxrnn_cudnn_activation_{d}_v1" for d in ("forward", "backward")]
     assert custom_calls(program) == targets
-    assert set(targets) <= _native.module.registrations()["CUDA"].keys()
+    assert set(targets) <= native.module.registrations()["CUDA"].keys()
     assert "operand_index = 3" in program
     assert "stablehlo.add" not in program
 

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 from jaxrnn import activations
-from jaxrnn._activation import cudnn
+from jaxrnn._ops.activation import primitive
 
 PARAMETERS = {
     "relu": {},
@@ -169,7 +169,7 @@ def test_both_modes_and_the_sum_run_on_cudnn(fake):
 
 @on_cudnn
 def test_pieces(vendor, monkeypatch):
-    monkeypatch.setattr(cudnn, "PIECE", 16)
+    monkeypatch.setattr(primitive, "PIECE", 16)
     check("cudnn", [("elu", (11, 3))])
     vendor.assert_ledger({"cudnnActivationForward": 3, "cudnnActivationBackward": 6})
 

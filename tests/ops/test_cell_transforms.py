@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxrnn
 from benchmarks.cells import JOBS, PLAIN, draw, second_gradient
-from jaxrnn import _native, cells
+from jaxrnn import cells
+from jaxrnn._core import native
 
 
 def check(transform, cell, *arguments):
@@ -174,7 +175,7 @@ def test_only_the_cpu_gets_its_kernels():
 
 
 def test_without_the_extension(monkeypatch):
-    monkeypatch.setattr(_native, "fault", lambda: "it did not load")
+    monkeypatch.setattr(native, "missing", "it did not load")
     arguments = draw("lstm", (2,), 3, "float64")
     assert "custom_call" not in jax.jit(lambda *a: cells.lstm(*a)).lower(*arguments[0]).as_text()
     check(every_job, "lstm", *arguments)

@@ -16,7 +16,7 @@ from cases import assert_close, build, case, cast, random_like, score
 from checks import custom_calls
 
 import jaxrnn
-from jaxrnn import _native
+from jaxrnn._core import native
 
 SAVED = Path(__file__).parents[1] / "saved"
 LENGTHS = np.array([2, 0, 5], np.int32)
@@ -113,7 +113,7 @@ def test_a_saved_program_runs_and_means_the_same(path, request):
 def test_every_custom_call_is_in_a_saved_program():
     programs = (load(path).mlir_module() for path in SAVED.rglob("*.jaxexport"))
     called = {name for text in programs for name in custom_calls(text) if "jaxrnn" in name}
-    assert called == set(_native.TARGETS)
+    assert called == set(native.TARGETS)
 
 
 if __name__ == "__main__":

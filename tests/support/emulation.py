@@ -13,12 +13,8 @@ import pytest
 from cases import CELLS
 from checks import lowered
 from fakes import COMPILER, HERE
-from jax.interpreters import mlir
 
-from jaxrnn import _native
-from jaxrnn._steps import lowering as step_lowering
-from jaxrnn._sweeps import lowering
-from jaxrnn._sweeps.primitives import PRIMITIVES
+from jaxrnn._core.devices import local_devices
 
 KINDS = ["forward", "tangent", "adjoint"]
 FORMATS = ["bf16", "f16", "tf32", "f32"]
@@ -97,29 +93,6 @@ def pose_as(fake, model):
     fake["architecture"], fake["multiprocessors"], fake["shared bytes"] = model
 
 
-@contextlib.contextmanager
-def cpu_posing_as_cuda():
-    """For calls that name "cuda". The others still see a CPU."""
-
-    def sweep_rule(context, *operands, sweep):
-        platform = "cuda" if sweep.config.implementation == "cuda" else "cpu"
-        return lowering.lower(platform, context, *operands, sweep=sweep)
-
-    def step_rule(context, *operands, step, aliases):
-        platform = "cuda" if step.implementation == "cuda" else "cpu"
-        return step_lowering.lower(platform, context, *operands, step=step, aliases=aliases)
-
-    for primitive in PRIMITIVES:
-        mlir.register_lowering(primitive, sweep_rule, platform="cpu")
-    mlir.register_lowering(step_lowering.aliased_p, step_rule, platform="cpu")
-    try:
-        yield
-    finally:
-        lowering.register()
-        step_lowering.register()
-        jax.clear_caches()  # or a later test could reuse a program that it should be refused
-
-
 class Gpu(NamedTuple):
     """Where a test's kernels run: on the emulator, or on a real one if `fake` is None."""
 
@@ -134,7 +107,7 @@ class Gpu(NamedTuple):
         return self.fake and {route: self.fake[route] for route in ROUTES if self.fake[route]}
 
     def needs_clusters(self):
-        if self.fake is None and float(_native.cards()[0].compute_capability) < 9:
+        if self.fake is None and float(local_devices("cuda")[0].compute_capability) < 9:
             pytest.skip("this GPU has no clusters")
 
 
@@ -143,9 +116,9 @@ def reaching(request):
     if request.param == "emulator":
         yield Gpu(request.getfixturevalue("emulator"))
         return
-    if not _native.cards():
+    if not local_devices("cuda"):
         pytest.skip("no cuda GPU")
-    with jax.default_device(_native.cards()[0]):
+    with jax.default_device(local_devices("cuda")[0]):
         yield Gpu(None)
 
 

@@ -13,17 +13,16 @@ from typing import Any, NamedTuple
 
 import jax
 import pytest
-from jax.interpreters import mlir
 
-from jaxrnn import _cudnn, _miopen, _native
-from jaxrnn._vendor import lowering
+from jaxrnn._backends import BACKENDS
+from jaxrnn._core import native
 
 HERE = Path(__file__).parent
 LIB = HERE.parents[1] / "lib"
 COMPILER = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17", "-Wall", "-Wextra"]
 COMPILER += shlex.split(os.environ.get("CXXFLAGS", ""))
 INCLUDES = ["-I", str(LIB), "-isystem", jax.ffi.include_dir()]
-VENDORS = {"cudnn": _cudnn, "miopen": _miopen}
+VENDORS = {name: backend for name, backend in BACKENDS.items() if backend.is_vendor}
 # How the ledger names types.
 FLOAT, DOUBLE, HALF, BFLOAT16 = 0, 1, 2, 9
 # XLA raises either, depending on the error's code and on whether the call ran asynchronously.
@@ -126,7 +125,7 @@ class Vendor(NamedTuple):
 
     @property
     def library(self):
-        return VENDORS[self.name].LIBRARY
+        return VENDORS[self.name]
 
     def target(self, direction):
         return f"jaxrnn_{self.name}_{direction}_v1"
@@ -156,16 +155,4 @@ def reaching(request):
 
 def targets():
     prefixes = tuple(f"jaxrnn_{name}_" for name in (*VENDORS, "cuda"))
-    return [target for target in _native.TARGETS if target.startswith(prefixes)]
-
-
-@contextlib.contextmanager
-def cpu_posing_as_any_card():
-    for primitive, (rule, _) in lowering.RULES.items():
-        mlir.register_lowering(primitive, rule, platform="cpu")
-    try:
-        yield
-    finally:
-        for primitive in lowering.RULES:
-            mlir.register_lowering(primitive, lowering.guarded(primitive, None), platform="cpu")
-        jax.clear_caches()  # or a later test could reuse a program that it should be refused
+    return [target for target in native.TARGETS if target.startswith(prefixes)]

@@ -1,11 +1,8 @@
-import dataclasses
-
 import emulation
 import fakes
 import jax
+import posing
 import pytest
-
-from jaxrnn import _choice
 
 
 @pytest.fixture(scope="session")
@@ -22,19 +19,14 @@ def registered_fake(fake_path):
     return fake
 
 
-@pytest.fixture(scope="module")
-def posing_fake(registered_fake):
-    with fakes.cpu_posing_as_any_card():
-        yield registered_fake
-
-
 @pytest.fixture
-def fake(posing_fake):
+def fake(registered_fake, monkeypatch):
     """Makes both vendors' implementations run on the fakes, and fails a test that leaks."""
-    posing_fake.reset()
+    posing.pose(monkeypatch, registered_fake, posing.FakeCudnn(), posing.FakeMiopen())
+    registered_fake.reset()
     with jax.default_device(jax.devices("cpu")[0]):
-        yield posing_fake
-    assert posing_fake["live descriptors"] == posing_fake["live allocations"] == 0
+        yield registered_fake
+    assert registered_fake["live descriptors"] == registered_fake["live allocations"] == 0
 
 
 @pytest.fixture(params=fakes.VENDORS)
@@ -50,20 +42,15 @@ def vendor(request):
         yield vendor
 
 
-@pytest.fixture(scope="module")
-def posing_as_cuda(registered_fake, fake_path):
-    emulation.configure(registered_fake, fake_path)
-    with emulation.cpu_posing_as_cuda():
-        yield registered_fake
-
-
 @pytest.fixture
-def emulator(posing_as_cuda):
+def emulator(registered_fake, fake_path, monkeypatch):
     """Makes `implementation="cuda"` run on an H100 in software, and fails a test that leaks."""
-    emulation.pose_as(posing_as_cuda, emulation.H100)
+    emulation.configure(registered_fake, fake_path)
+    posing.pose(monkeypatch, registered_fake, posing.EmulatedCuda())
+    emulation.pose_as(registered_fake, emulation.H100)
     with jax.default_device(jax.devices("cpu")[0]):
-        yield posing_as_cuda
-    live = [posing_as_cuda[f"live {name}"] for name in ("allocations", "contexts", "programs")]
+        yield registered_fake
+    live = [registered_fake[f"live {name}"] for name in ("allocations", "contexts", "programs")]
     assert live == [0, 0, 0]
 
 
@@ -72,13 +59,6 @@ def gpu(request):
     """The emulator, and a real one if there is one."""
     with emulation.reaching(request) as gpu:
         yield gpu
-
-
-@pytest.fixture
-def promoted(monkeypatch):
-    """As the table of implementations will be once the CUDA kernels have passed on a GPU."""
-    cuda = dataclasses.replace(_choice.IMPLEMENTATIONS["cuda"], only_when_named=False)
-    monkeypatch.setitem(_choice.IMPLEMENTATIONS, "cuda", cuda)
 
 
 def pytest_itemcollected(item):

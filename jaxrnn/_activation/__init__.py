@@ -1,1 +1,0 @@
-"""The implementations of `jaxrnn.activations`. Each module has a `forward` and a `backward`."""

@@ -1,0 +1,75 @@
+"""Our own CPU kernels, in `lib/cpu`. They do a sweep's products and second-order terms too."""
+
+import functools
+from typing import Any
+
+import jax
+
+from jaxrnn._backends.passes import SweepBackend
+from jaxrnn._core import native
+from jaxrnn._core.backend import Case
+from jaxrnn._core.cell import CELLS
+from jaxrnn._core.mesh import sharding_attributes
+from jaxrnn._ops.primitive import TANGENT, NamedFunction
+from jaxrnn._ops.step.primitive import Step
+from jaxrnn._ops.sweep import linearised, partitioning, second_order
+from jaxrnn._ops.sweep.primitive import PARAMETERS, Sweep, group_rank
+
+_FEW_ROWS = 32
+
+native.keep_batch_sharded(tuple(f"jaxrnn_{name}_" for name in CELLS))
+
+
+class Cpu(SweepBackend):
+    name = platform = "cpu"
+
+    def unavailable(self) -> str | None:
+        return native.missing or native.module.cpu_unavailable() or None
+
+    def unsupported(self, case: Case) -> str | None:
+        if native.module and f"jaxrnn_{case.cell.name}_forward_v1" not in native.TARGETS:
+            return f"the kernels have no {case.cell.name} cell"
+        return super().unsupported(case)
+
+    def unsuited(self, case: Case) -> str | None:
+        # With no loop to save, a kernel's fixed costs outweigh its gain, and XLA fuses more.
+        is_one_step = case.operation == "network" and case.steps == 1 and not case.is_symbolic
+        if is_one_step and case.batch <= _FEW_ROWS:
+            return "one step of so few rows is faster as plain JAX"
+        return None
+
+    def versions(self) -> str:
+        return f"instruction set {native.module.cpu_instruction_set()}"
+
+    def lower_sweep(self, sweep: Sweep, platform: str | None, context: Any, *operands: Any) -> Any:
+        if simpler := _in_terms_of_others(sweep) or partitioning.in_groups(context, sweep):
+            return sweep.lower_as(simpler, context, *operands)
+
+        def tagged(name: str) -> str:
+            return name if sweep.kind == "forward" or name.startswith(TANGENT) else f"d{name}"
+
+        target = f"jaxrnn_{sweep.cell.name}_{sweep.kind}_v1"
+        rank = group_rank(sweep.named(context.avals_in)[0])
+        attributes = sharding_attributes(context, rank) if sweep.partitioned else None
+        return jax.ffi.ffi_lowering(target, extra_attributes=attributes)(
+            context,
+            *operands,
+            operands=" ".join([*sweep.primals, *map(tagged, sweep.linear)]),
+            results=" ".join(map(tagged, sweep.results)),
+            reverse=sweep.reverse,
+        )
+
+    def lower_step(self, step: Step, platform: str | None, context: Any, *operands: Any) -> Any:
+        return step.lower_to("jaxrnn", context, *operands)
+
+
+def _in_terms_of_others(sweep: Sweep) -> NamedFunction | None:
+    """The kernels lack the linear inputs and results that only forward mode uses."""
+    moves_weights = sweep.kind == "tangent" and PARAMETERS & set(sweep.linear)
+    lacks_kernel = sweep.kind == "tangent" and "gates" in sweep.results
+    lacks_kernel = lacks_kernel or any(name.startswith(TANGENT) for name in sweep.linear)
+    if second_order.is_extended(sweep) and (moves_weights or lacks_kernel):
+        return functools.partial(second_order.expand, sweep)
+    if moves_weights:
+        return functools.partial(linearised.project_outside, sweep, PARAMETERS, sweep.bind)
+    return None

@@ -1,0 +1,197 @@
+"""Our own CUDA kernels, in `lib/cuda`, with XLA doing the large products.
+
+The sweeps are float32 throughout. A 16-bit format narrows a call's operands and widens its
+results, and XLA cancels those conversions wherever two calls meet.
+"""
+
+import dataclasses
+import functools
+import os
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import mlir
+
+from jaxrnn._backends.passes import Pass, SweepBackend
+from jaxrnn._core import native
+from jaxrnn._core.arrays import Arrays, cast, pick
+from jaxrnn._core.backend import Case, Choice
+from jaxrnn._core.devices import local_devices
+from jaxrnn._core.mesh import sharding_attributes
+from jaxrnn._core.stack import Results, Stack
+from jaxrnn._ops.primitive import new_primitive
+from jaxrnn._ops.step.primitive import Step
+from jaxrnn._ops.sweep import linearised, partitioning, second_order
+from jaxrnn._ops.sweep.primitive import PARAMETERS, Sweep, group_rank, per_group, template
+
+MAX_HIDDEN = 1024
+_NO_FINER_THAN_TF32 = (
+    lax.DotAlgorithmPreset.DEFAULT,
+    lax.DotAlgorithmPreset.TF32_TF32_F32,
+    lax.DotAlgorithmPreset.BF16_BF16_F32,
+)
+_BIASES = frozenset({"b_z", "b_q"})
+
+
+class _Types(NamedTuple):
+    """The types in device memory, as `TypesOf` in `lib/cuda/kernels/numbers.h` has them."""
+
+    value: Any
+    gate: Any
+    derivative: Any
+
+
+_FORMATS = {
+    "bf16": _Types(jnp.bfloat16, jnp.float16, jnp.bfloat16),
+    "f16": _Types(jnp.float16, jnp.float16, jnp.float32),
+    "tf32": _Types(jnp.float32, jnp.float32, jnp.float32),
+    "f32": _Types(jnp.float32, jnp.float32, jnp.float32),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Cuda(SweepBackend):
+    name = platform = "cuda"
+    needs_trial = True
+
+    format: str = "f32"
+
+    def unavailable(self) -> str | None:
+        if not local_devices(self.platform):
+            return None
+        return native.missing or native.module.cuda_unavailable() or None
+
+    def unsupported(self, case: Case) -> str | None:
+        hidden = case.sizes.hidden
+        if reason := super().unsupported(case):
+            return reason
+        if case.dtype == jnp.float64:
+            return "the kernels do not have float64"
+        if case.operation == "cell":
+            return None
+        if jax.export.is_symbolic_dim(hidden) or hidden > MAX_HIDDEN:
+            return f"the kernels take a fixed H of up to {MAX_HIDDEN}, not {hidden}"
+        asked = case.cell.name, _format_of(case), hidden
+        for device in [] if self.unavailable() else local_devices(self.platform):
+            if reason := native.module.cuda_unsupported(device.local_hardware_id, *asked):
+                return reason
+        return None
+
+    def versions(self) -> str:
+        plan = os.environ.get("JAXRNN_CUDA_PLAN")
+        return native.module.cuda_versions() + (f", plan {plan}" if plan else "")
+
+    def configured(self, case: Case) -> Self:
+        if case.operation == "cell":  # its format is its type
+            return self
+        return dataclasses.replace(self, format=_format_of(case))
+
+    def run_both_directions(
+        self, choice: Choice, stack: Stack, onward: Pass, backward: Pass
+    ) -> list[Results]:
+        """In one launch, as two groups of one sweep.
+
+        The flips cost nothing: XLA fuses them into the copies that join the directions.
+        """
+        x, flags = jax.tree.map(lambda array: jnp.flip(array, 0), (backward.x, backward.flags))
+        both = _with_biases(onward), _with_biases(backward._replace(x=x, flags=flags))
+        groups = jax.tree.map(lambda *two: jnp.stack(two), *both)
+        h, final = self.run_pass(choice, stack, False, groups)
+        first, second = zip(*final, strict=True)
+        return [(h[0], first), (jnp.flip(h[1], 0), second)]
+
+    def lower_sweep(self, sweep: Sweep, platform: str | None, context: Any, *operands: Any) -> Any:
+        if second_order.is_extended(sweep):
+            return sweep.lower_as(functools.partial(second_order.expand, sweep), context, *operands)
+        whole = functools.partial(_with_products, sweep, self.format)
+        return sweep.lower_as(partitioning.in_groups(context, sweep) or whole, context, *operands)
+
+    def lower_step(self, step: Step, platform: str | None, context: Any, *operands: Any) -> Any:
+        return step.lower_to("jaxrnn_cuda", context, *operands)
+
+
+def _format_of(case: Case) -> str:
+    if not isinstance(case.precision, tuple) or isinstance(case.precision, lax.DotAlgorithm):
+        return "tf32" if case.precision in _NO_FINER_THAN_TF32 else "f32"
+    if lax.Precision.HIGHEST in case.precision:
+        return "f32"
+    if case.dtype == jnp.float32 or case.sizes.hidden % 2:  # 16-bit numbers move in pairs
+        return "tf32"
+    return "bf16" if case.dtype == jnp.bfloat16 else "f16"
+
+
+def _with_biases(given: Pass) -> Pass:
+    """One direction may lack a bias that the other has."""
+    weights = given.weights
+    zeros = jnp.zeros_like(weights.w_hh[0])
+    b_ih, b_hh = (zeros if bias is None else bias for bias in (weights.b_ih, weights.b_hh))
+    return given._replace(weights=dataclasses.replace(weights, b_ih=b_ih, b_hh=b_hh))
+
+
+def _with_products(sweep: Sweep, format: str, primals: Arrays, linear: Arrays) -> Arrays:
+    types, kernel = _FORMATS[format], functools.partial(_kernel, sweep, format, primals)
+    if sweep.kind == "forward":
+        factors = cast(pick(primals, ("x", "w_ih", "w_hh")), types.value)
+        project = per_group(functools.partial(linearised.projections, sweep))
+        inputs = pick(primals, ("b_z", "b_q", "h0", "c0")) | project(factors, pick(factors, ("x",)))
+        return cast(kernel(inputs, sweep.results), jnp.float32)
+
+    # The adjoint kernel sums the biases' cotangents on its way.
+    outside = (PARAMETERS - _BIASES if sweep.kind == "adjoint" else PARAMETERS) | {"x"}
+    factors = cast(pick(primals, ("x", "w_ih", "w_hh", "h", "h0")), types.derivative)
+    terms = cast(pick(linear, sorted(outside | {"z", "q"})), types.derivative)
+    results = linearised.project_outside(
+        sweep, outside, lambda _, *rest: kernel(*rest), primals | factors, linear | terms
+    )
+    return cast(results, jnp.float32)
+
+
+def _kernel(
+    sweep: Sweep, format: str, primals: Arrays, inputs: Arrays, results: tuple[str, ...]
+) -> Arrays:
+    """`lib/cuda/sweep_call.h` gives the signatures."""
+    types, rank, is_forward = _FORMATS[format], group_rank(primals), sweep.kind == "forward"
+    primal_types = {"w_hh": types.value, "h": types.value, "gates": types.gate, "flags": jnp.int32}
+    input_types = dict.fromkeys(("z", "q", "h"), types.value if is_forward else types.derivative)
+    input_types["gates"] = types.gate
+    prefix = "" if is_forward else "d"
+
+    read = ("w_hh", "flags", *(() if is_forward else sweep.cell.reads or ("h",)))
+    operands = {n: a.astype(primal_types.get(n, a.dtype)) for n, a in pick(primals, read).items()}
+    operands |= {prefix + n: a.astype(input_types.get(n, jnp.float32)) for n, a in inputs.items()}
+
+    def result_type(name: str) -> Any:
+        like, shape = primals[template(name)], sweep.shape_of(name, primals)
+        if name in _BIASES:  # one partial sum for each row
+            like, shape = primals["h0"], (*primals["h0"].shape[:-1], shape[-1])
+        return jax.typeof(jnp.zeros_like(like, input_types.get(name, jnp.float32), shape))
+
+    arrays = _kernel_p.bind(
+        *operands.values(),
+        sweep=sweep,
+        rank=rank,
+        types=tuple(map(result_type, results)),
+        format=format,
+        operands=" ".join(operands),
+        results=" ".join(prefix + name for name in results),
+    )
+    return {
+        name: array.sum(range(rank, array.ndim - 1)) if name in _BIASES else array
+        for name, array in zip(results, arrays, strict=True)
+    }
+
+
+def _lower_kernel(
+    context: Any, *buffers: Any, sweep: Sweep, rank: int, types: Any, **attributes: str
+) -> Any:
+    sharding = sharding_attributes(context, rank) if sweep.partitioned else None
+    lower = jax.ffi.ffi_lowering(f"jaxrnn_cuda_{sweep.kind}_v1", extra_attributes=sharding)
+    return lower(context, *buffers, cell=sweep.cell.name, reverse=sweep.reverse, **attributes)
+
+
+# Bound only while lowering, to give a custom call its sharding rule.
+_kernel_p = new_primitive("jaxrnn_cuda_kernel", lambda *_, types, **__: list(types))
+mlir.register_lowering(_kernel_p, _lower_kernel)
+native.keep_batch_sharded(("jaxrnn_cuda_",))

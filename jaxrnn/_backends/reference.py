@@ -1,0 +1,72 @@
+"""Pure JAX, which serves every call on every platform."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._backends.passes import Pass, SweepBackend
+from jaxrnn._core.arrays import Arrays
+from jaxrnn._core.backend import Case, Choice
+from jaxrnn._core.cell import Cell, affine
+from jaxrnn._core.devices import GPU_PLATFORMS
+from jaxrnn._core.flags import RESET, SKIP, where_flagged
+from jaxrnn._core.mesh import placed_alike, vary_alike
+from jaxrnn._core.stack import Results, Stack, State
+from jaxrnn._core.weights import variants
+from jaxrnn._ops.activation import formulas as activation
+from jaxrnn._ops.step import formulas
+from jaxrnn._ops.step.primitive import Step
+from jaxrnn._ops.sweep import scans, second_order
+from jaxrnn._ops.sweep.primitive import Sweep
+
+# Each step of a loop on a GPU costs a launch, and unrolling saves some of them.
+_GPU_UNROLL = 8
+
+
+class Reference(SweepBackend):
+    name, platform = "reference", None
+    operations = ("network", "cell", "activation")
+
+    def unsupported(self, case: Case) -> str | None:
+        return None
+
+    def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
+        """Cell variants have no sweeps, and one step needs none. JAX differentiates those."""
+        if not variants(stack.cell, stack.layers) and stack.x.shape[0] != 1:
+            return super().run_pass(choice, stack, reverse, given)
+        cell, (weights, x, first, flags) = stack.cell, vary_alike(given)
+        dot = functools.partial(jnp.matmul, precision=stack.precision)
+
+        def step(state: State, now: tuple[jax.Array, jax.Array | None]) -> tuple[State, jax.Array]:
+            (from_x, flag), old = now, dict(zip(cell.states, state, strict=True))
+            previous = {f"{s}_prev": where_flagged(flag, RESET | SKIP, 0, old[s]) for s in old}
+            new = cell.step(dot, weights, from_x, previous)
+            state = tuple(where_flagged(flag, SKIP, old[s], new[s]) for s in old)
+            return state, state[0]
+
+        from_x = affine(dot, x, weights.w_ih, weights.b_ih)
+        state, h = lax.scan(step, first, (from_x, flags), reverse=reverse)
+        return h, state
+
+    def run_cell(self, choice: Choice, cell: Cell, inputs: Arrays) -> Arrays:
+        if not choice.named:
+            return super().run_cell(choice, cell, inputs)
+        placed = dict(zip(inputs, placed_alike(list(inputs.values())), strict=True))
+        return formulas.with_custom_vjp(cell, placed)
+
+    def run_activation(self, choice: Choice, function: Any, *arrays: jax.Array) -> jax.Array:
+        if len(arrays) == 1:
+            return activation.forward(function, *arrays)
+        return activation.backward(function, *arrays)
+
+    def lower_sweep(self, sweep: Sweep, platform: str | None, context: Any, *operands: Any) -> Any:
+        if second_order.is_extended(sweep):
+            return sweep.lower_as(functools.partial(second_order.expand, sweep), context, *operands)
+        unroll = _GPU_UNROLL if platform in GPU_PLATFORMS else 1
+        return sweep.lower_as(functools.partial(scans.run, sweep, unroll), context, *operands)
+
+    def lower_step(self, step: Step, platform: str | None, context: Any, *operands: Any) -> Any:
+        return step.lower_as(step.in_jax, context, *operands)

@@ -1,0 +1,198 @@
+"""What the vendors' back ends share: from a stack to calls that a library gets right.
+
+All of it is plain JAX around those calls.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrnn._backends.layout import Layout
+from jaxrnn._core import native
+from jaxrnn._core.arrays import cast, concrete, reverse_real_steps, widened_type
+from jaxrnn._core.backend import Backend, Case, Choice
+from jaxrnn._core.cell import Cell
+from jaxrnn._core.devices import local_devices
+from jaxrnn._core.stack import Results, Stack, State
+from jaxrnn._core.weights import Sizes
+from jaxrnn._ops.vendor.call import VendorCall
+from jaxrnn._ops.vendor.primitive import bind
+
+# None if every row is full, a NumPy array if known while tracing, and otherwise a traced array.
+Lengths = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Vendor(Backend):
+    operations: ClassVar[tuple[str, ...]] = ("network",)
+    needs_trial = is_vendor = True
+    title: ClassVar[str]  # for messages
+    layout: ClassVar[Layout]
+    # For each cell that the library has, the values that training saves for a unit and a step.
+    saved: ClassVar[dict[str, int]]
+
+    known_lengths: tuple[int, ...] | None = None
+
+    @abc.abstractmethod
+    def max_steps(self, cell: Cell, sizes: Sizes, batch: int) -> int:
+        """The most steps that one call takes; 0 if it cannot take even one."""
+
+    @abc.abstractmethod
+    def reserve_bytes(self, cell: Cell, sizes: Sizes, x: Any) -> int:
+        """A bound on what training saves, from shapes alone, so that lowering needs no GPU.
+
+        Should a release ask for more, the backward handler runs the forward call again.
+        """
+
+    def attributes(self, call: VendorCall, dtype: np.dtype, training: bool) -> dict[str, Any]:
+        """The custom calls' attributes that are this vendor's own."""
+        return {}
+
+    def compute_type(self, stack: Stack) -> np.dtype:
+        """A library rounds the state to the call's type, so 16-bit networks run in float32."""
+        return widened_type(stack.dtype)
+
+    def lacking(self, cell: Cell, variants: Sequence[str], sizes: Sizes) -> list[str]:
+        """What a network has and the library does not."""
+        return [*variants] if cell.name in self.saved else [f"{cell.name} cell"]
+
+    def unavailable(self) -> str | None:
+        if not local_devices(self.platform):
+            return None
+        return native.missing or getattr(native.module, f"{self.name}_unavailable")() or None
+
+    def versions(self) -> str:
+        return getattr(native.module, f"{self.name}_versions")()
+
+    def unsupported(self, case: Case) -> str | None:
+        if case.is_symbolic:
+            return f"{self.title} needs concrete shapes, not symbolic ones"
+        if case.operation != "network":
+            return None
+        if others := [name for name in case.flags if name != "lengths"]:
+            return f"{self.title} takes lengths, but no {' or '.join(others)}"
+        if lacking := self.lacking(case.cell, case.variants, case.sizes):
+            return f"{self.title} does not have this network's {', '.join(lacking)}"
+        if self.max_steps(case.cell, case.sizes, max(case.batch, 1)) == 0:
+            return f"even one step would need a buffer of 2**31 elements, too many for {self.title}"
+        return None
+
+    def configured(self, case: Case) -> Self:
+        """Keeps the lengths, if they are constants of a program that the user is tracing.
+
+        The library wants them on the host, and constants get there without a stream sync. An eager
+        call keeps them as an operand, or each new value would compile again.
+        """
+        values = None if case.lengths is None else concrete(case.lengths)
+        # Only tracing stages an operation with no operands; an eager `grad` or `vmap` does not.
+        if values is None or not isinstance(lax.iota(np.int32, 1), jax.core.Tracer):
+            return self
+        return dataclasses.replace(self, known_lengths=tuple(values.ravel().tolist()))
+
+    def run_network(self, choice: Choice, stack: Stack) -> Results:
+        """On a mesh XLA would gather the batch, so each shard runs by itself."""
+        mesh = jax.sharding.get_abstract_mesh()
+        mesh = jax.typeof(stack.x).sharding.mesh if mesh.empty else mesh
+        if not (axes := _batch_axes(stack, mesh)):
+            return self._on_one_device(choice, self.known_lengths, stack)
+        rows = jax.P(None, axes)
+        specs = dataclasses.replace(
+            jax.tree.map(lambda _: jax.P(), stack),
+            x=rows,
+            state=(rows,) * len(stack.state),
+            lengths=None if stack.lengths is None else jax.P(axes),
+        )
+        # All shards run one program, so it cannot hold any shard's lengths as constants.
+        run = functools.partial(self._on_one_device, choice, None)
+        return jax.shard_map(
+            run, mesh=mesh, axis_names=set(axes), in_specs=(specs,), out_specs=rows
+        )(stack)
+
+    def _on_one_device(
+        self, choice: Choice, known: tuple[int, ...] | None, stack: Stack
+    ) -> Results:
+        lengths: Lengths = stack.lengths
+        if known is not None:
+            lengths = _unless_full(np.array(known, np.int32), len(stack.x))
+        x, state = cast((stack.x, stack.state), self.compute_type(stack))
+        stack = dataclasses.replace(stack, x=x, state=state)
+        if len(stack.layers[0]) == 1 or len(x) <= self.max_steps(
+            stack.cell, stack.sizes, len(x[0])
+        ):
+            return self._in_reading_order(choice, stack, lengths)
+
+        # The two directions take the chunks of a long sequence in opposite orders.
+        finals: list[State] = []
+        for layer in stack.layers:
+            outputs = []
+            for weights, reverse in zip(layer, (False, True), strict=True):
+                first = tuple(part[len(finals)][None] for part in state)
+                one_pass = dataclasses.replace(
+                    stack, layers=((weights,),), x=x, state=first, reverse=reverse
+                )
+                y, final = self._in_reading_order(choice, one_pass, lengths)
+                outputs.append(y)
+                finals.append(final)
+            x = jnp.concatenate(outputs, axis=-1)
+        return x, tuple(jnp.concatenate(parts) for parts in zip(*finals, strict=True))
+
+    def _in_reading_order(self, choice: Choice, stack: Stack, lengths: Lengths) -> Results:
+        """A library reads one direction only forwards, and only so many steps in a call."""
+        call = VendorCall(choice, stack.cell, stack.sizes, stack.precision)
+        max_steps = call.max_steps(stack.x.shape[1])
+        w = self.layout.pack(stack.layers, stack.cell.gates, stack.x.dtype)
+        x = reverse_real_steps(stack.x, lengths) if stack.reverse else stack.x
+        state, outputs = stack.state, []
+        for start in range(0, len(x), max_steps):
+            chunk = x[start : start + max_steps]
+            within = None if lengths is None else (lengths - start).clip(0, len(chunk))
+            y, state = _run_ragged(call, w, chunk, state, _unless_full(within, len(chunk)))
+            outputs.append(y)
+        y = jnp.concatenate(outputs)
+        return reverse_real_steps(y, lengths) if stack.reverse else y, state
+
+
+def _batch_axes(stack: Stack, mesh: Any) -> tuple[str, ...]:
+    """Automatic axes do not say how the batch is sharded, so it takes all that divide it."""
+    axes = stack.batch_axes
+    if axes is None:
+        axes = ()
+        for name in mesh.auto_axes:
+            if stack.x.shape[1] % math.prod(mesh.shape[n] for n in (*axes, name)) == 0:
+                axes += (name,)
+    return tuple(name for name in axes if mesh.shape[name] > 1)
+
+
+def _unless_full(lengths: Lengths, steps: int) -> Lengths:
+    return None if isinstance(lengths, np.ndarray) and (lengths == steps).all() else lengths
+
+
+def _run_ragged(
+    call: VendorCall, w: jax.Array, x: jax.Array, state: State, lengths: Lengths
+) -> Results:
+    """Libraries lose the state of an empty row, so it takes one step on zeros that nobody reads.
+
+    The selects repair the gradients too, and keep NaN in the padding away from the library.
+    """
+    if lengths is None:
+        y, *final = bind(w, x, *state, call=call, kind="infer")
+        return y, tuple(final)
+    real = jnp.arange(len(x), dtype=jnp.int32)[:, None, None] < lengths[None, :, None]
+    started = real[:1]
+    operands = [w, jnp.where(real, x, 0), *(jnp.where(started, part, 0) for part in state)]
+    if isinstance(lengths, np.ndarray):
+        call = dataclasses.replace(call, known_lengths=tuple(lengths.clip(1).tolist()))
+    else:
+        call = dataclasses.replace(call, traced_lengths=True)
+        operands.append(lengths.clip(1))
+    y, *final = bind(*operands, call=call, kind="infer")
+    repaired = tuple(jnp.where(started, *pair) for pair in zip(final, state, strict=True))
+    return jnp.where(real, y, 0), repaired

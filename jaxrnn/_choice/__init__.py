@@ -1,0 +1,1 @@
+"""The one choice of back end, and the trials that inform it on a GPU."""

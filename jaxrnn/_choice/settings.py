@@ -1,0 +1,47 @@
+"""What the user has said about the choice, apart from a call's own `implementation`."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxrnn._backends import BACKENDS
+
+# Both are part of `jit`'s key. The first holds a one-tuple inside `default_implementation`.
+_default = jax.make_user_context(None)
+exporting = jax.make_user_context(False)
+
+
+@contextlib.contextmanager
+def default_implementation(name: str | None) -> Iterator[None]:
+    """Inside this context `implementation=None` means `name`, in layers and drop-ins too.
+
+    It is part of `jit`'s key, so a compiled function is traced again. `JAXRNN_IMPLEMENTATION` sets
+    the same for a whole process. A cell or an activation ignores a name that it does not take.
+
+    Args:
+        name: `"reference"`, `"cpu"`, `"cuda"`, `"cudnn"` or `"miopen"`; or None for the fastest.
+
+    Example:
+        >>> with jaxrnn.default_implementation("reference"):
+        ...     y, state = lstm(x)
+    """
+    with _default((_checked("name", name, list(BACKENDS)),)):
+        yield
+
+
+def meant(implementation: Any, offered: list[str]) -> str | None:
+    """The name that a call's `implementation` stands for, or None for the fastest."""
+    if implementation is not None:
+        return _checked("implementation", implementation, offered)
+    (name,) = _default.value or (os.environ.get("JAXRNN_IMPLEMENTATION") or None,)
+    return name if _checked("JAXRNN_IMPLEMENTATION", name, list(BACKENDS)) in offered else None
+
+
+def _checked(argument: str, name: Any, known: list[str]) -> str | None:
+    if name is not None and (not isinstance(name, str) or name not in known):
+        listed = ", ".join(map(repr, known))
+        raise ValueError(f"{argument} must be None or one of {listed}, got {name!r}")
+    return name

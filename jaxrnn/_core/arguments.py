@@ -1,0 +1,216 @@
+"""Checks of a call's arguments. Nothing here computes on a device."""
+
+import dataclasses
+import functools
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrnn._core.arrays import (
+    Dimension,
+    as_array,
+    as_float_array,
+    check_shape,
+    concrete,
+    promoted_type,
+)
+from jaxrnn._core.backend import Case
+from jaxrnn._core.cell import Cell
+from jaxrnn._core.stack import State, static
+from jaxrnn._core.weights import Layers, Sizes, check_layers, variants
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """Checked arguments, still in the user's layout and types."""
+
+    layers: Layers
+    x: jax.Array
+    state: State | None
+    lengths: jax.Array | None
+    mask: jax.Array | None
+    resets: jax.Array | None
+    key: jax.Array | None
+    cell: Cell = static()
+    reverse: bool = static()
+    sizes: Sizes = static()
+    dtype: np.dtype = static()
+    precision: Any = static()
+    time_major: bool = static()
+    dropout: float = static()
+
+    def case(self) -> Case:
+        shape = self.x.shape
+        given = ("lengths", "mask", "resets")
+        return Case(
+            operation="network",
+            dtype=self.dtype,
+            cell=self.cell,
+            sizes=self.sizes,
+            variants=variants(self.cell, self.layers),
+            precision=self.precision,
+            steps=shape[0 if self.time_major else -2],
+            batch=1 if len(shape) == 2 else shape[1 if self.time_major else 0],
+            flags=tuple(name for name in given if getattr(self, name) is not None),
+            lengths=self.lengths,
+        )
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def check_key(key: Any) -> None:
+    try:
+        typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        single = (key if typed else jax.eval_shape(jax.random.wrap_key_data, key)).shape == ()
+    except (AttributeError, TypeError):
+        single = False
+    if not single:
+        raise TypeError(f"key must be one key from jax.random.key, got {key!r}")
+
+
+def check_network(cell: Cell, reverse: bool, layers: Any) -> tuple[Layers, Sizes]:
+    layers, sizes = check_layers(layers, cell)
+    if reverse and sizes.directions == 2:
+        raise ValueError("reverse must be False in a bidirectional network, got True")
+    return layers, sizes
+
+
+def check_arguments(
+    cell: Cell,
+    reverse: bool,
+    layers: Any,
+    x: Any,
+    state: Any = None,
+    *,
+    lengths: Any = None,
+    mask: Any = None,
+    resets: Any = None,
+    time_major: Any = False,
+    dropout: Any = 0.0,
+    key: Any = None,
+    precision: Any = None,
+) -> Arguments:
+    layers, sizes = check_network(cell, reverse, layers)
+    time_major = check_flag("time_major", time_major)
+    x = as_float_array("x", x)
+    axes = "T" if x.ndim == 2 else "T, B" if time_major else "B, T"
+    if x.ndim not in (2, 3) or x.shape[-1] != sizes.input:
+        raise ValueError(
+            f"x must have shape [{'T, B' if time_major else 'B, T'}, I] or [T, I], with "
+            f"I = {sizes.input} as in w_ih, got {x.shape}"
+        )
+    size = dict(zip(axes.split(", "), x.shape, strict=False))
+    batch = (size["B"],) if "B" in size else ()
+    dropout = check_dropout(dropout)
+    if key is not None:
+        check_key(key)
+    elif dropout:
+        raise ValueError(f"dropout of {dropout} needs a key, got key=None")
+    return Arguments(
+        layers=layers,
+        x=x,
+        state=_check_state(state, cell, sizes, batch),
+        lengths=_check_lengths(lengths, batch, size["T"]),
+        mask=_check_booleans("mask", mask, x.shape[:-1], axes),
+        resets=_check_booleans("resets", resets, x.shape[:-1], axes),
+        key=key if dropout else None,
+        cell=cell,
+        reverse=reverse,
+        sizes=sizes,
+        dtype=promoted_type(leaf.dtype for leaf in jax.tree.leaves((x, layers))),
+        precision=check_precision(precision),
+        time_major=time_major,
+        dropout=dropout,
+    )
+
+
+def _check_state(
+    state: Any, cell: Cell, sizes: Sizes, batch: tuple[Dimension, ...]
+) -> State | None:
+    if state is None:
+        return None
+    if len(cell.states) == 1:
+        parts = {"state": state}
+    elif isinstance(state, tuple | list) and len(state) == 2:
+        parts = {f"state {name}": part for name, part in zip(cell.states, state, strict=True)}
+    else:
+        came = f"{len(state)} items" if isinstance(state, tuple | list) else type(state).__name__
+        raise TypeError(f"state must be a pair (h, c) for an LSTM, got {came}")
+    arrays = {name: as_float_array(name, part) for name, part in parts.items()}
+    meaning = "[layers*directions, B, width]" if batch else "[layers*directions, width]"
+    for (name, array), width in zip(arrays.items(), sizes.state_widths(cell), strict=True):
+        check_shape(name, array, (sizes.layers * sizes.directions, *batch, width), meaning)
+    return tuple(arrays.values())
+
+
+def _check_lengths(lengths: Any, batch: tuple[Dimension, ...], steps: Dimension) -> Any:
+    if lengths is None:
+        return None
+    lengths = as_array("lengths", lengths)
+    check_shape("lengths", lengths, batch, "[B]" if batch else "[]")
+    if batch == (0,):
+        return None
+    if not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise TypeError(f"lengths must be integers, got {lengths.dtype}")
+    values = concrete(lengths)
+    if values is None:
+        return lengths
+    limit = np.iinfo(np.int32).max if jax.export.is_symbolic_dim(steps) else steps
+    for extreme in (int(values.min()), int(values.max())):
+        if not 0 <= extreme <= limit:
+            raise ValueError(f"lengths must lie in 0..T = 0..{steps}, got {extreme}")
+    return lengths if isinstance(lengths, jax.Array) else values.astype(np.int32)
+
+
+def _check_booleans(name: str, flags: Any, shape: tuple[Dimension, ...], axes: str) -> Any:
+    if flags is None:
+        return None
+    flags = as_array(name, flags)
+    check_shape(name, flags, tuple(shape), f"[{axes}]")
+    if flags.dtype == bool:
+        return flags
+    if not any(jnp.issubdtype(flags.dtype, kind) for kind in (jnp.integer, jnp.floating)):
+        raise TypeError(f"{name} must be booleans, or numbers 0 and 1, got {flags.dtype}")
+    values = concrete(flags)
+    if values is not None and (others := values[(values != 0) & (values != 1)]).size:
+        raise ValueError(f"{name} must be booleans, or numbers 0 and 1, got {others[0]}")
+    return flags != 0 if isinstance(flags, np.ndarray) else flags
+
+
+def check_dropout(rate: Any) -> float:
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
+        raise TypeError(f"dropout must be a Python float, got {type(rate).__name__}")
+    if not 0 <= float(rate) < 1:
+        raise ValueError(f"dropout must lie in [0, 1), got {rate}")
+    return float(rate)
+
+
+def check_precision(precision: Any) -> Any:
+    # The default is fixed now: derivative rules and lowerings may run outside the user's context.
+    default = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    chosen = default if precision is None else precision
+    try:
+        return _canonical_precision(tuple(chosen) if isinstance(chosen, list) else chosen)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"precision must be what jnp.dot takes, such as 'highest', got {precision!r}"
+        ) from None
+
+
+@functools.cache
+def _canonical_precision(precision: Any) -> Any:
+    """Reads the canonical form off a traced product, as JAX has no public function for it."""
+    vector = jax.ShapeDtypeStruct((1,), jnp.float32)
+    dot = functools.partial(lax.dot, precision="default" if precision is None else precision)
+    equations = jax.make_jaxpr(dot)(vector, vector).eqns
+    canonical = next(e.params["precision"] for e in equations if "precision" in e.params)
+    return canonical or (lax.Precision.DEFAULT,) * 2

@@ -1,0 +1,107 @@
+"""Conversions, checks and rearrangements that array arguments share."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A dimension is an int, or symbolic under `jax.export`.
+Dimension: TypeAlias = Any
+Arrays: TypeAlias = dict[str, jax.Array]
+FLOAT_TYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
+
+
+def add(*terms: Arrays) -> Arrays:
+    """Sums by name; a missing name is zero."""
+    total: Arrays = {}
+    for term in terms:
+        total |= {name: total[name] + x if name in total else x for name, x in term.items()}
+    return total
+
+
+def pick(arrays: Arrays, names: Iterable[str]) -> Arrays:
+    return {name: arrays[name] for name in names if name in arrays}
+
+
+def cast(tree: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda array: array.astype(dtype), tree)
+
+
+def as_array(name: str, value: Any) -> Any:
+    """`value` as a JAX or NumPy array. Concrete values stay concrete, even under `jit`."""
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        return value
+    try:
+        holds_tracers = isinstance(value, list | tuple) and any(
+            isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
+        )
+        array = jnp.asarray(value) if holds_tracers else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def as_float_array(name: str, value: Any) -> Any:
+    array = as_array(name, value)
+    if array.dtype not in FLOAT_TYPES:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {array.dtype}")
+    return array
+
+
+def as_float_type(name: str, dtype: Any) -> np.dtype:
+    try:
+        known = dtype is not None and jnp.dtype(dtype) in FLOAT_TYPES
+    except TypeError:
+        known = False
+    if not known:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {dtype!r}")
+    return jnp.dtype(dtype)
+
+
+def as_size(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def check_shape(name: str, array: Any, shape: tuple[Dimension, ...], meaning: str) -> None:
+    if tuple(array.shape) != shape:
+        raise ValueError(f"{name} must have shape {meaning} = {shape}, got {tuple(array.shape)}")
+
+
+def concrete(array: Any) -> np.ndarray | None:
+    """The array's values, or None where they cannot be read."""
+    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return None
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return None
+    return np.asarray(array)
+
+
+def promoted_type(dtypes: Iterable[np.dtype]) -> np.dtype:
+    """The common float type by JAX's standard rules, even where the user has set strict ones."""
+    with jax.numpy_dtype_promotion("standard"):
+        common = functools.reduce(jnp.promote_types, set(dtypes))
+    return jnp.dtype(jax.dtypes.canonicalize_dtype(common))
+
+
+def widened_type(dtype: np.dtype) -> np.dtype:
+    """The type that sums and carried state have."""
+    return jnp.dtype("float32") if dtype.itemsize < 4 else dtype
+
+
+def reverse_real_steps(sequence: jax.Array, lengths: Any) -> jax.Array:
+    """Reverses each row of `[T, *B, width]` within its length, and leaves the padding in place."""
+    if lengths is None:
+        return jnp.flip(sequence, 0)
+    steps = jax.lax.broadcasted_iota(jnp.int32, sequence.shape[:-1], 0)
+    ends = jnp.clip(jnp.asarray(lengths, jnp.int32), 0, sequence.shape[0])[None]
+    source = jnp.where(steps < ends, ends - 1 - steps, steps)
+    return jnp.take_along_axis(sequence, source[..., None], 0, mode="promise_in_bounds")

@@ -1,0 +1,147 @@
+"""The weights of one direction of one layer, and the check of a whole stack of them."""
+
+import dataclasses
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+
+from jaxrnn._core.arrays import as_float_array, check_shape
+from jaxrnn._core.cell import Cell
+
+# The weights that only some cells can have, each of which makes a cell variant.
+OPTIONAL = ("w_proj", "peepholes")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Weights:
+    """One direction of one layer, with G gates of H units.
+
+    Gates lie side by side in PyTorch's and cuDNN's order: i, f, g, o for an LSTM and r, z, n
+    for a GRU.
+
+    Attributes:
+        w_ih: `[input, G*H]`.
+        w_hh: `[H, G*H]`, or `[P, G*H]` with a projection.
+        b_ih: `[G*H]` or None.
+        b_hh: `[G*H]` or None.
+        w_proj: `[H, P]` or None; LSTM only.
+        peepholes: `[3, H]` for i, f and o, or None; LSTM only. The i and f peepholes see the
+            previous `c`, and o's the new one.
+    """
+
+    w_ih: Any
+    w_hh: Any
+    b_ih: Any = None
+    b_hh: Any = None
+    _: dataclasses.KW_ONLY
+    w_proj: Any = None
+    peepholes: Any = None
+
+    def __repr__(self) -> str:
+        def brief(leaf: Any) -> str:
+            is_array = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+            return f"{leaf.dtype}{list(leaf.shape)}" if is_array else repr(leaf)
+
+        return f"Weights({', '.join(f'{k}={brief(v)}' for k, v in present(self).items())})"
+
+
+Layers: TypeAlias = tuple[tuple[Weights, ...], ...]
+
+
+class Sizes(NamedTuple):
+    """The sizes of a stack. `output` is the width of `h`: P with a projection, else H."""
+
+    layers: int
+    directions: int
+    input: int
+    hidden: int
+    output: int
+
+    def state_widths(self, cell: Cell) -> tuple[int, ...]:
+        return (self.output, *[self.hidden] * (len(cell.states) - 1))
+
+
+def present(weights: Weights) -> dict[str, Any]:
+    """The fields that are not None."""
+    return {name: leaf for name, leaf in vars(weights).items() if leaf is not None}
+
+
+def variants(cell: Cell, layers: Layers) -> tuple[str, ...]:
+    """The names of the options and weights that set a network apart from the standard cell."""
+    held = {name for layer in layers for weights in layer for name in present(weights)}
+    return (*cell.options, *(name for name in OPTIONAL if name in held))
+
+
+def check_layers(layers: Any, cell: Cell) -> tuple[Layers, Sizes]:
+    """The layers with every leaf an array, and their sizes, after checking every shape."""
+    _check_structure(layers)
+    checked = tuple(
+        tuple(_as_arrays(f"layers[{n}][{d}]", weights) for d, weights in enumerate(layer))
+        for n, layer in enumerate(layers)
+    )
+    sizes = sizes_of(checked, cell.gates)
+    for n, layer in enumerate(checked):
+        inputs = sizes.directions * sizes.output if n else sizes.input
+        for d, weights in enumerate(layer):
+            _check_shapes(f"layers[{n}][{d}]", weights, cell, sizes._replace(input=inputs))
+    return checked, sizes
+
+
+def _check_structure(layers: Any) -> None:
+    if not isinstance(layers, tuple) or not all(
+        isinstance(layer, tuple) and all(isinstance(weights, Weights) for weights in layer)
+        for layer in layers
+    ):
+        raise TypeError(
+            "layers must be a sequence of layers, each a sequence of one or two Weights, "
+            f"such as [[Weights(...)]]; got {layers!r}"
+        )
+    directions = [len(layer) for layer in layers]
+    if set(directions) not in ({1}, {2}):
+        raise ValueError(
+            "layers must hold at least one layer, all with one direction or all with two; "
+            f"got {directions} directions"
+        )
+
+
+def _as_arrays(path: str, weights: Weights) -> Weights:
+    leaves = {"w_ih": None, "w_hh": None} | present(weights)
+    return Weights(**{k: as_float_array(f"{path}.{k}", leaf) for k, leaf in leaves.items()})
+
+
+def sizes_of(layers: Layers, gates: int) -> Sizes:
+    first = layers[0][0]
+    shape = tuple(first.w_ih.shape)
+    if len(shape) != 2 or 0 in shape or shape[1] % gates:
+        raise ValueError(
+            f"layers[0][0].w_ih must have shape [input, {gates}*H], neither empty, got {shape}"
+        )
+    hidden = output = shape[1] // gates
+    if first.w_proj is not None:
+        if first.w_proj.ndim != 2 or 0 in first.w_proj.shape:
+            raise ValueError(
+                f"layers[0][0].w_proj must have shape [H, P], neither empty, "
+                f"got {first.w_proj.shape}"
+            )
+        output = first.w_proj.shape[1]
+    return Sizes(len(layers), len(layers[0]), shape[0], hidden, output)
+
+
+def _check_shapes(path: str, weights: Weights, cell: Cell, sizes: Sizes) -> None:
+    gates = cell.gates
+    columns, label = gates * sizes.hidden, f"{gates}*H" if gates > 1 else "H"
+    expected = {
+        "w_ih": ((sizes.input, columns), f"[input, {label}]"),
+        "w_hh": ((sizes.output, columns), f"[{'H' if weights.w_proj is None else 'P'}, {label}]"),
+        "b_ih": ((columns,), f"[{label}]"),
+        "b_hh": ((columns,), f"[{label}]"),
+        "w_proj": ((sizes.hidden, sizes.output), "[H, P]"),
+        "peepholes": ((3, sizes.hidden), "[3, H]"),
+    }
+    if weights.w_proj is None and sizes.output != sizes.hidden:
+        raise ValueError(f"{path}.w_proj must have shape {expected['w_proj'][0]}, got None")
+    for name, leaf in present(weights).items():
+        if name in OPTIONAL and name not in cell.optional_weights:
+            raise ValueError(f"{path}.{name} must be None: only an LSTM has it")
+        check_shape(f"{path}.{name}", leaf, *expected[name])

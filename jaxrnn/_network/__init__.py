@@ -1,0 +1,1 @@
+"""The networks as pytrees, and a call from its checked arguments to its results."""

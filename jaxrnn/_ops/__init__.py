@@ -1,0 +1,1 @@
+"""The primitives and their rules. Each leaves its lowering to a back end."""

@@ -1,0 +1,60 @@
+"""The activations in plain JAX, which XLA fuses with their neighbours."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrnn._core.arrays import widened_type
+from jaxrnn._core.cell import sigmoid_slope, tanh_slope
+
+
+class Function(NamedTuple):
+    name: str
+    coefficient: float = 0.0  # an ELU's alpha, or a clipped ReLU's ceiling
+
+
+# (x, coefficient) -> y
+VALUES: dict[str, Callable[..., jax.Array]] = {
+    "relu": lambda x, _: jnp.maximum(x, 0),
+    "sigmoid": lambda x, _: jax.nn.sigmoid(x),
+    "tanh": lambda x, _: jnp.tanh(x),
+    "elu": lambda x, alpha: jnp.where(x > 0, x, alpha * jnp.expm1(x)),
+    "clipped_relu": lambda x, ceiling: jnp.clip(x, 0, ceiling),
+}
+# (x, y, dy, coefficient) -> dx
+_GRADIENTS: dict[str, Callable[..., jax.Array]] = {
+    "relu": lambda x, y, dy, _: jnp.where(x > 0, dy, 0),
+    "sigmoid": lambda x, y, dy, _: dy * sigmoid_slope(y),
+    "tanh": lambda x, y, dy, _: dy * tanh_slope(y),
+    "elu": lambda x, y, dy, alpha: dy * jnp.where(x > 0, 1, y + alpha),
+    "clipped_relu": lambda x, y, dy, ceiling: jnp.where((x > 0) & (x < ceiling), dy, 0),
+}
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def forward(function: Function, x: jax.Array) -> jax.Array:
+    wide = x.astype(widened_type(x.dtype))
+    return VALUES[function.name](wide, function.coefficient).astype(x.dtype)
+
+
+@forward.defjvp
+def _forward_jvp(
+    function: Function, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    y = forward(function, *primals)
+    return y, backward(function, *primals, y, *tangents)
+
+
+def backward(
+    function: Function,
+    x: jax.Array,
+    y: jax.Array,
+    dy: jax.Array,
+    accumulate: jax.Array | None = None,
+) -> jax.Array:
+    wide = widened_type(x.dtype)
+    dx = _GRADIENTS[function.name](*(a.astype(wide) for a in (x, y, dy)), function.coefficient)
+    return (dx if accumulate is None else accumulate.astype(wide) + dx).astype(x.dtype)

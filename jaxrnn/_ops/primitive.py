@@ -1,0 +1,116 @@
+"""What this package's primitives have in common."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeAlias, TypeVar
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from jaxrnn._core.arrays import Arrays
+from jaxrnn._core.backend import Choice
+from jaxrnn._core.cell import Cell
+from jaxrnn._core.devices import GPU_PLATFORMS
+
+Item = TypeVar("Item")
+# From primals and linear inputs to results.
+NamedFunction: TypeAlias = Callable[[Arrays, Arrays], Arrays]
+# Prefixes of names, each shaped like the name that follows it. Exported programs hold them.
+COTANGENT, TANGENT = "bar_", "moved_"
+
+
+def new_primitive(name: str, result_types: Callable[..., list[Any]]) -> Primitive:
+    """A primitive with a list of results and hashable parameters, which also runs outside `jit`."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(_run_eagerly, primitive))
+    primitive.def_abstract_eval(result_types)
+    return primitive
+
+
+def lower_by_platform(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule` gets the platform, or None for any other. So one trace runs on any device."""
+    for platform in (None, "cpu", *GPU_PLATFORMS):
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
+
+
+def nonzero(tangents: dict[str, Any]) -> Arrays:
+    return {name: tangent for name, tangent in tangents.items() if type(tangent) is not ad.Zero}
+
+
+def zero_tangent(array: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(array).to_tangent_aval())
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class NamedCall:
+    """The parameter `call` of a primitive whose operands and results are named and optional.
+
+    The operands are the primals and then the linear inputs. A forward call has only primals. A
+    linear call's primals are the residuals of a forward one, and fix the map that it applies to
+    its linear inputs. An absent linear input is zero, so no zeros are ever built.
+    """
+
+    kind: str
+    cell: Cell
+    choice: Choice
+    primals: tuple[str, ...] = ()
+    linear: tuple[str, ...] = ()
+    results: tuple[str, ...] = ()
+
+    def named(self, operands: Sequence[Item]) -> tuple[dict[str, Item], dict[str, Item]]:
+        """The primals and linear inputs, or anything else of which each operand has one."""
+        count = len(self.primals)
+        return (
+            dict(zip(self.primals, operands[:count], strict=True)),
+            dict(zip(self.linear, operands[count:], strict=True)),
+        )
+
+    def on(
+        self, primals: Arrays, linear: Arrays, results: Iterable[str]
+    ) -> tuple[Self, list[jax.Array]]:
+        """A call like this one on other operands and for other results, and those operands."""
+        p, u, r = (tuple(sorted(set(names))) for names in (primals, linear, results))
+        call = dataclasses.replace(self, primals=p, linear=u, results=r)
+        return call, [primals[name] for name in p] + [linear[name] for name in u]
+
+    def in_order(self, results: Arrays) -> list[jax.Array]:
+        return [results[name] for name in self.results]
+
+    def jvp_results(self, outputs: Arrays, tangents: Arrays) -> tuple[list[Any], list[Any]]:
+        zeros: Any = {name: zero_tangent(outputs[name]) for name in self.results}
+        return self.in_order(outputs), self.in_order(zeros | tangents)
+
+    def lower_as(self, function: NamedFunction, context: Any, *operands: Any) -> Any:
+        """Lowers the call as a JAX function."""
+        rule = mlir.lower_fun(lambda *a: self.in_order(function(*self.named(a))), True)
+        return rule(context, *operands)
+
+    def __repr__(self) -> str:
+        inputs = " ".join(self.linear or self.primals)
+        return f"{self.cell.name}_{self.kind}({inputs} -> {' '.join(self.results)})"
+
+
+def drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """The `dce_rules` entry for a `NamedCall`. What precedes the equation varies by JAX."""
+    equation = rest[-1]
+    if not any(used):
+        return [False] * len(equation.invars), None
+    call = equation.params["call"]
+    results = tuple(name for name, keep in zip(call.results, used, strict=True) if keep)
+    return [True] * len(equation.invars), equation.replace(
+        outvars=[var for var, keep in zip(equation.outvars, used, strict=True) if keep],
+        params={"call": dataclasses.replace(call, results=results)},
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(primitive: Primitive, params: tuple[Any, ...], *operands: jax.Array) -> Any:
+    return primitive.bind(*operands, **dict(params))
+
+
+def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return _compiled(primitive, tuple(params.items()), *operands)

@@ -1,0 +1,1 @@
+"""One step of a cell, and each of its first two derivatives, as one pass over memory."""

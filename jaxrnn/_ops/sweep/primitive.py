@@ -1,0 +1,113 @@
+"""The sweeps' primitive, and the names of its operands and results.
+
+With `*G` the group axes (one set of weights each), `*B` the batch axes and N = gates*H:
+
+    w_ih [*G, I, N]   w_hh [*G, H, N]   b_z, b_q [*G, N]           parameters
+    x [*G, T, *B, I]   z, q [*G, T, *B, N]   gates [*G, T, *B, saved*H]
+    h, c [*G, T, *B, H]   flags [*G, T, *B]                        sequences
+    h0, c0, h_last, c_last [*G, *B, H]                             boundary states
+
+`h` and `c` are the carried state, so a skipped step repeats them; `z`, `q` and `gates` are zero
+there. `_core/cell.py` explains those three.
+
+The tangent sweep maps tangents of the forward sweep's operands, and terms added to z, q, h and c at
+each step, to the tangents of z, q, h, c, h_last and c_last. The adjoint sweep is its transpose.
+`second_order.py` adds a few more names.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax.interpreters import partial_eval
+
+from jaxrnn._core.arrays import Arrays
+from jaxrnn._core.mesh import vary_alike
+from jaxrnn._ops.primitive import (
+    COTANGENT,
+    TANGENT,
+    NamedCall,
+    NamedFunction,
+    drop_unused_results,
+    lower_by_platform,
+    new_primitive,
+)
+
+PARAMETERS = frozenset({"w_ih", "w_hh", "b_z", "b_q"})
+SEQUENCES = frozenset({"x", "z", "q", "gates", "h", "c", "flags"})
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Sweep(NamedCall):
+    """Its kind is "forward", "tangent" or "adjoint"."""
+
+    reverse: bool
+    precision: Any
+    partitioned: bool = False  # set while lowering, once the batch has been cut into groups
+
+    def bind(self, primals: Arrays, linear: Arrays, results: Iterable[str]) -> Arrays:
+        """Runs a sweep like this one, on other operands and for other results."""
+        results = set(results)
+        if not any(name.startswith(TANGENT) for name in (*linear, *results)):
+            primals = {name: a for name, a in primals.items() if not name.startswith(COTANGENT)}
+        sweep, operands = self.on(primals, linear, results)
+        outputs = sweep_p.bind(*vary_alike(operands), call=sweep)
+        return dict(zip(sweep.results, outputs, strict=True))
+
+    def shape_of(self, name: str, primals: dict[str, Any]) -> tuple[Any, ...]:
+        name, (*groups, hidden, columns) = stem(name), primals["w_hh"].shape
+        if name in ("w_ih", "w_hh", "x"):
+            return tuple(primals[name].shape)
+        if name in PARAMETERS:
+            return (*groups, columns)
+        if name in SEQUENCES:
+            widths = {"z": columns, "q": columns, "gates": self.cell.saved * hidden}
+            return (*primals["x"].shape[:-1], widths.get(name, hidden))
+        return tuple(primals["h0"].shape)
+
+
+def stem(name: str) -> str:
+    return name.removeprefix(COTANGENT).removeprefix(TANGENT)
+
+
+def template(name: str) -> str:
+    """The primal whose leading axes, and so whose sharding, the named array has."""
+    return "w_hh" if stem(name) in PARAMETERS else "x" if stem(name) in SEQUENCES else "h0"
+
+
+def group_rank(primals: dict[str, Any]) -> int:
+    return len(primals["w_hh"].shape) - 2
+
+
+def per_group(function: NamedFunction) -> NamedFunction:
+    """Extends a function written for one set of weights over the group axes."""
+
+    def grouped(primals: Arrays, linear: Arrays) -> Arrays:
+        mapped = function
+        for _ in range(group_rank(primals)):
+            mapped = jax.vmap(mapped)
+        return mapped(primals, linear)
+
+    return grouped
+
+
+def _result_types(*operands: Any, call: Sweep) -> list[Any]:
+    primals, _ = call.named(operands)
+
+    def result_type(name: str) -> Any:
+        # Copying an operand's type carries its mesh axes over.
+        like, shape = primals[template(name)], call.shape_of(name, primals)
+        sharding = like.sharding.update(spec=like.sharding.spec[: len(shape)])
+        return like.update(shape=shape, sharding=sharding, weak_type=False)
+
+    return [result_type(name) for name in call.results]
+
+
+def _lower(platform: str | None, context: Any, *operands: Any, call: Sweep) -> Any:
+    return call.choice.on(platform, context).lower_sweep(call, platform, context, *operands)
+
+
+sweep_p = new_primitive("jaxrnn_sweep", _result_types)
+lower_by_platform(sweep_p, _lower)
+partial_eval.dce_rules[sweep_p] = drop_unused_results  # lets `checkpoint` skip the gates

@@ -1,0 +1,125 @@
+"""The sweeps as `lax.scan`s over a cell's formulas: what the primitive means."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrnn._core.arrays import Arrays, add, pick
+from jaxrnn._core.flags import RESET, SKIP, where_flagged
+from jaxrnn._ops.sweep import linearised
+from jaxrnn._ops.sweep.primitive import PARAMETERS, SEQUENCES, Sweep, group_rank, per_group
+
+# `lax.scan`, with its options fixed.
+Scan = Callable[..., tuple[Arrays, Arrays]]
+
+
+def run(sweep: Sweep, unroll: int, primals: Arrays, linear: Arrays) -> Arrays:
+    steps = primals["x"].shape[group_rank(primals)]
+    loop = functools.partial(
+        lax.scan,
+        reverse=sweep.reverse != (sweep.kind == "adjoint"),
+        unroll=1 if jax.export.is_symbolic_dim(steps) else unroll,
+    )
+
+    def scan(primals: Arrays, linear: Arrays, results: tuple[str, ...]) -> Arrays:
+        one_group = {"forward": _forward, "tangent": _tangent, "adjoint": _adjoint}[sweep.kind]
+        return per_group(functools.partial(one_group, sweep, loop, results))(primals, linear)
+
+    if sweep.kind == "forward":
+        return scan(primals, linear, sweep.results)
+    return linearised.project_outside(sweep, PARAMETERS | {"x"}, scan, primals, linear)
+
+
+def _forward(
+    sweep: Sweep, loop: Scan, results: tuple[str, ...], primals: Arrays, _: Arrays
+) -> Arrays:
+    cell = sweep.cell
+    # The sums are affine in x, so the map that projects tangents projects x itself too.
+    sums = linearised.projections(sweep, primals, pick(primals, ("x", "b_z")))
+
+    def step(state: Arrays, now: Arrays) -> Arrays:
+        flags = now.get("flags")
+        previous = {f"{s}_prev": where_flagged(flags, RESET, 0, state[s]) for s in cell.states}
+        recurrent = _dot(sweep, previous["h_prev"], primals["w_hh"])
+        if "b_q" in primals:
+            recurrent += lax.broadcast_to_rank(primals["b_q"], recurrent.ndim)
+        new = cell.forward(add(pick(now, cell.sums), {cell.sums[-1]: recurrent}) | previous)
+        return {name: where_flagged(flags, SKIP, state.get(name, 0), new[name]) for name in new}
+
+    first = {s: primals[f"{s}0"] for s in cell.states}
+    return _scan_onward(loop, results, step, first, sums | pick(primals, ("flags",)))
+
+
+def _tangent(
+    sweep: Sweep, loop: Scan, results: tuple[str, ...], primals: Arrays, linear: Arrays
+) -> Arrays:
+    cell = sweep.cell
+
+    def step(state: Arrays, now: tuple[Arrays, Arrays]) -> Arrays:
+        v, injected = now
+        flags = v.get("flags")
+        previous = {f"{s}_prev": where_flagged(flags, RESET, 0, state[s]) for s in cell.states}
+        recurrent = _dot(sweep, previous["h_prev"], primals["w_hh"])
+        sums = add(pick(injected, cell.sums), {cell.sums[-1]: recurrent})
+        sums = {
+            name: where_flagged(flags, SKIP, 0, sums.get(name, jnp.zeros_like(recurrent)))
+            for name in cell.sums
+        }
+        new = cell.tangent(v, sums | previous)
+        new = {s: where_flagged(flags, SKIP, state[s], new[s]) for s in cell.states}
+        return sums | add(new, pick(injected, cell.states))
+
+    first = {s: linear.get(f"{s}0", jnp.zeros_like(primals["h0"])) for s in cell.states}
+    return _scan_onward(loop, results, step, first, _per_step(sweep, primals, linear))
+
+
+def _adjoint(
+    sweep: Sweep, loop: Scan, results: tuple[str, ...], primals: Arrays, linear: Arrays
+) -> Arrays:
+    cell = sweep.cell
+
+    def step(later: Arrays, now: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        v, injected = now
+        flags = v.get("flags")
+        state = add(later, pick(injected, cell.states))
+        d = add(cell.adjoint(v, state), pick(injected, cell.sums))
+        sums = {name: where_flagged(flags, SKIP, 0, d[name]) for name in cell.sums}
+        d = add(d, {"h_prev": _dot(sweep, sums[cell.sums[-1]], primals["w_hh"].T)})
+        earlier = {
+            s: where_flagged(flags, SKIP, state[s], where_flagged(flags, RESET, 0, d[f"{s}_prev"]))
+            for s in cell.states
+        }
+        return earlier, pick(sums | state, results)
+
+    last = {s: linear.get(f"{s}_last", jnp.zeros_like(primals["h0"])) for s in cell.states}
+    steps = _per_step(sweep, primals, linear)
+    first, sequences = loop(step, last, steps)
+    return pick(sequences | {f"{s}0": first[s] for s in cell.states}, results)
+
+
+def _dot(sweep: Sweep, left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.matmul(left, right, precision=sweep.precision)
+
+
+def _per_step(sweep: Sweep, primals: Arrays, linear: Arrays) -> tuple[Arrays, Arrays]:
+    """The residuals that a linearised step reads, and the terms injected at it."""
+    previous = linearised.previous_states(sweep, primals, primals.get("flags"), RESET)
+    return pick(primals, ("gates", "h", "c", "flags")) | previous, pick(linear, sorted(SEQUENCES))
+
+
+def _scan_onward(
+    loop: Scan,
+    results: tuple[str, ...],
+    step: Callable[..., Arrays],
+    first: Arrays,
+    steps: object,
+) -> Arrays:
+    def body(state: Arrays, now: object) -> tuple[Arrays, Arrays]:
+        new = step(state, now)
+        return pick(new, state), pick(new, results)
+
+    last, sequences = loop(body, first, steps)
+    return pick(sequences | {f"{s}_last": part for s, part in last.items()}, results)
