@@ -3,11 +3,17 @@
 import dataclasses
 from typing import Any
 
-from jaxrnn._backends import BACKENDS
-from jaxrnn._choice import settings
+from jaxrnn._backends import BACKENDS, REFERENCE
+from jaxrnn._choice import settings, trials
+from jaxrnn._choice.records import Record
 from jaxrnn._core.backend import Backend, Case, Choice
 from jaxrnn._core.devices import device_of, platform_of
 from jaxrnn._core.errors import UnsupportedError
+
+# Timings of a sequence say nothing of fewer steps, where there is little to gain.
+_FEWEST_STEPS = 8
+# A back end must take this much less time than the reference, or noise would decide.
+_MARGIN = 0.1
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -17,6 +23,7 @@ class Explanation:
     choice: Choice
     platform: str
     passed_over: dict[str, str]
+    record: Record | None = None
 
     @property
     def implementation(self) -> str:
@@ -25,17 +32,17 @@ class Explanation:
     def __repr__(self) -> str:
         lines = [f"implementation={self.implementation!r} on platform {self.platform}"]
         lines += [f"  not {name}: {why}" for name, why in self.passed_over.items()]
-        return "\n".join(lines)
+        return "\n".join(lines + [str(self.record)] * (self.record is not None))
 
 
-def choose(case: Case, arrays: Any, name: Any = None) -> Explanation:
+def choose(case: Case, arrays: Any, name: Any = None, may_trial: bool = True) -> Explanation:
     """`name` is the call's `implementation`. The arrays tell which device the call is for."""
     offered = {
         n: backend for n, backend in BACKENDS.items() if case.operation in backend.operations
     }
     name, device = settings.meant(name, list(offered)), device_of(arrays)
     if name is None:
-        return _fastest(case, device, offered)
+        return _fastest(case, device, offered, may_trial)
 
     # Another platform is no objection yet: the program may be lowered for that one.
     backend, platform = offered[name], platform_of(device)
@@ -45,15 +52,16 @@ def choose(case: Case, arrays: Any, name: Any = None) -> Explanation:
     del others[name]
     if not backend.is_vendor:
         return Explanation(Choice((backend.configured(case),), named=True), platform, others)
-    fastest = _fastest(case, device, offered)
+    fastest = _fastest(case, device, offered, may_trial=False)
+    tried = fastest.record.ranked(backend.candidates(case)) if fastest.record else []
     stand_ins = (other for other in fastest.choice.backends if not other.is_vendor)
-    backends = backend.configured(case), *stand_ins
+    backends = tried[0] if tried else backend.configured(case), *stand_ins
     choice = dataclasses.replace(fastest.choice, backends=backends, named=True)
-    return Explanation(choice, platform, others)
+    return Explanation(choice, platform, others, fastest.record)
 
 
 def explain(case: Case, arrays: Any, name: Any = None) -> Explanation:
-    explanation = choose(case, arrays, name)
+    explanation = choose(case, arrays, name, may_trial=False)
     if reason := misplaced(explanation.choice.best, explanation.platform):
         raise UnsupportedError.naming(explanation.implementation, reason)
     return explanation
@@ -65,23 +73,35 @@ def misplaced(backend: Backend, platform: str) -> str | None:
     return f"it needs platform {backend.platform}, not {platform}"
 
 
-def _fastest(case: Case, device: Any, offered: dict[str, Backend]) -> Explanation:
+def _fastest(case: Case, device: Any, offered: dict[str, Backend], may_trial: bool) -> Explanation:
     platform = platform_of(device)
     reasons: dict[str, str] = {}
-    here, elsewhere = [], []
+    here, elsewhere, on_trial, broken = [], [], [], []
     for name, backend in offered.items():
         wrong_platform = misplaced(backend, platform)
-        if backend.needs_trial:
-            reasons[name] = wrong_platform or "it has had no trial"
-        elif (reason := backend.unavailable()) or (
-            reason := backend.unsupported(case) or backend.unsuited(case)
-        ):
+        if backend.needs_trial and (reason := wrong_platform or _why_no_trial(case)):
+            reasons[name] = reason
+        elif reason := backend.unavailable():
             reasons[name] = wrong_platform or reason
+            broken += [f"{name} is unavailable: {reason}"] * backend.needs_trial
+        elif reason := backend.unsupported(case) or backend.unsuited(case):
+            reasons[name] = wrong_platform or reason
+        elif backend.needs_trial:
+            on_trial.append(backend)
         elif wrong_platform:  # it serves if the program is lowered for its platform after all
             reasons[name] = wrong_platform
             elsewhere.append(backend.configured(case))
         else:
             here.append(backend.configured(case))
+
+    record = None
+    if on_trial:
+        record, why_none = trials.record_for(case, device, on_trial, may_trial)
+        reasons |= dict.fromkeys((backend.name for backend in on_trial), why_none)
+        if record is not None:
+            here[:0] = _winners(case, record, on_trial, reasons)
+    elif broken and may_trial:
+        trials.warn_once(f"running on the reference, since {'; and '.join(broken)}")
 
     best, *rest = here
     for other in rest:
@@ -89,4 +109,31 @@ def _fastest(case: Case, device: Any, offered: dict[str, Backend]) -> Explanatio
     backends = best, *(other for other in rest if not other.is_vendor), *elsewhere
     passed_over = {name: reasons[name] for name in offered if name != best.name}
     choice = Choice(backends, exportable=settings.exporting.value)
-    return Explanation(choice, platform, passed_over)
+    return Explanation(choice, platform, passed_over, record)
+
+
+def _why_no_trial(case: Case) -> str | None:
+    if settings.exporting.value or case.is_symbolic:
+        return "no trial speaks for the GPU that will run an exported program"
+    if 0 in (case.batch, case.sizes.hidden):
+        return "there is nothing to compute"
+    # A cell is one step of a user's own loop. XLA fuses an activation with its neighbours.
+    if case.operation != "cell" and case.steps < _FEWEST_STEPS:
+        return f"fewer than {_FEWEST_STEPS} steps are not worth a trial"
+    return None
+
+
+def _winners(
+    case: Case, record: Record, backends: list[Backend], reasons: dict[str, str]
+) -> list[Backend]:
+    """The candidates that passed and beat the reference, fastest first. Gives the rest reasons."""
+    limit = (1 - _MARGIN) * record.verdicts[REFERENCE.label].seconds
+    winners = []
+    for backend in backends:
+        suited = [one for one in backend.candidates(case) if not one.unsuited(case)]
+        if passed := record.ranked(suited):
+            reasons[backend.name] = "it did not beat the reference by a tenth in its trial"
+            winners += [passed[0]] * (record.verdicts[passed[0].label].seconds <= limit)
+        else:
+            reasons[backend.name] = f"in its trial it {record.verdicts[suited[0].label].failure}"
+    return record.ranked(winners)

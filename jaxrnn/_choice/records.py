@@ -1,0 +1,167 @@
+"""What a trial found, and where that is kept: one small JSON file for each case."""
+
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import hashlib
+import json
+import math
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jaxlib
+
+from jaxrnn._core import native
+from jaxrnn._core.backend import Backend, Case
+
+_PACKAGE = Path(__file__).parents[1]
+# Written by real runs of `.ci/gpu`, and never by hand.
+SHIPPED = Path(__file__).with_name("shipped")
+
+Key = dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """One candidate's part in a trial. Times are in seconds."""
+
+    failure: str = ""  # continues "it ..."
+    refused: bool = False  # the failure is a library's own clean no, and so no fault
+    error: float | None = None  # the worst array's, relative to its largest element
+    infer: float = 0.0
+    train: float = 0.0
+
+    def __post_init__(self) -> None:
+        timed = 0 < self.infer < math.inf and 0 < self.train < math.inf
+        measured = self.error is not None and 0 <= self.error < math.inf
+        if not isinstance(self.failure, str) or not (self.failure or (timed and measured)):
+            raise ValueError("a verdict needs a failure, or an error and times")
+
+    @property
+    def seconds(self) -> float:
+        """Tracing cannot tell whether a call will be differentiated, so both times count alike."""
+        return math.sqrt(self.infer * self.train)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    key: Key
+    verdicts: dict[str, Verdict]  # by label
+
+    def ranked(self, candidates: Iterable[Backend]) -> list[Backend]:
+        """Those that passed, fastest first."""
+        passed = (one for one in candidates if not self.verdicts[one.label].failure)
+        return sorted(passed, key=lambda one: self.verdicts[one.label].seconds)
+
+    def __str__(self) -> str:
+        width = max(map(len, self.verdicts))
+        lines = [f"  trial of {self.key['case']}, on {self.key['device']}:"]
+        lines.append(f"    {'':{width}}    error  infer ms  train ms")
+        for label, v in self.verdicts.items():
+            if v.failure:
+                lines.append(
+                    f"    {label:{width}}  {'declined' if v.refused else 'FAILED'}: it {v.failure}"
+                )
+            else:
+                times = f"{1e3 * v.infer:8.3f}  {1e3 * v.train:8.3f}"
+                lines.append(f"    {label:{width}}  {v.error:7.1e}  {times}")
+        return "\n".join(lines)
+
+
+def describe(case: Case) -> str:
+    """All that a trial's case holds."""
+    sizes, precision = case.sizes, case.precision
+    parts = [f"{case.cell.name} {case.operation}", f"H={sizes.hidden}"]
+    parts += [f"P={sizes.output}"] * ("w_proj" in case.variants)
+    parts += [f"B={case.batch}", f"T={case.steps}", str(case.dtype)]
+    if type(precision) is tuple:
+        precision = "/".join(dict.fromkeys(side.name.lower() for side in precision))
+    parts += [f"precision={precision}"] * (precision is not None)
+    return " ".join([*parts, *["bidirectional"] * (sizes.directions == 2), *case.flags])
+
+
+def key_of(case: Case, device: Any, candidates: Iterable[Backend]) -> Key:
+    """A record holds only where all of this is the same."""
+    return {
+        "case": describe(case),
+        "device": device.device_kind,
+        "multiprocessors": str(getattr(device, "core_count", "")),
+        "jaxlib": jaxlib.__version__,
+        "build": _build(),
+    } | {one.label: one.versions() for one in candidates}
+
+
+def folder(chosen_only: bool = False) -> Path | None:
+    """With `chosen_only`, one that the user has named."""
+    if chosen := os.environ.get("JAXRNN_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(base, "jaxrnn") if os.path.isabs(base) and not chosen_only else None
+
+
+def load(key: Key, labels: Iterable[str], own: Path | None) -> Record | None:
+    """From the user's own folder, or else a shipped one. An unreadable record counts as none."""
+    for place in filter(None, (own, SHIPPED)):
+        with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
+            stored = json.loads(_path(place, key).read_bytes())
+            if stored["key"] == key:
+                return Record(key, {name: Verdict(**stored["verdicts"][name]) for name in labels})
+    return None
+
+
+def store(record: Record, place: Path | None) -> bool:
+    """Atomically. False if there is no writable folder."""
+    if place is None:
+        return False
+    partial = place / f"{uuid.uuid4().hex}.partial"
+    try:
+        place.mkdir(parents=True, exist_ok=True)
+        partial.write_text(json.dumps(dataclasses.asdict(record), indent=1) + "\n")
+        partial.replace(_path(place, record.key))
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def taking_turns(place: Path | None, patience: float) -> Iterator[None]:
+    """Trials that run at once spoil each other's times. One that cannot lock goes ahead."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if place is not None:
+                place.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(open(place / ".lock", "a"))
+                deadline = time.monotonic() + patience
+                while not _try_to_lock(lock) and time.monotonic() < deadline:
+                    time.sleep(0.1)
+        yield
+
+
+def _try_to_lock(file: Any) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _path(place: Path, key: Key) -> Path:
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    return place / f"{digest[:32]}.json"
+
+
+@functools.cache
+def _build() -> str:
+    """A hash of the sources that a trial runs, and so the same on every machine."""
+    digest = hashlib.sha256(getattr(native.module, "SOURCE_DIGEST", "").encode())
+    for layer in ("_backends", "_choice", "_core", "_ops"):
+        for path in sorted((_PACKAGE / layer).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
