@@ -7,8 +7,7 @@
 #include "cuda/handlers.h"
 #include "ffi/registration.h"
 #include "runtime/scratch.h"
-#include "vendor/cudnn/handlers.h"
-#include "vendor/miopen/handlers.h"
+#include "vendor/handlers.h"
 
 namespace py = pybind11;
 
@@ -47,10 +46,10 @@ PYBIND11_MODULE(_jaxrnn, m) {
   m.def("cuda_unavailable", &cuda::Unavailable);
   m.def("cuda_versions", &cuda::Versions);
   m.def("cuda_unsupported", &cuda::Unsupported);
-  m.def("cudnn_unavailable", &cudnn::Unavailable);
-  m.def("cudnn_versions", &cudnn::Versions);
-  m.def("miopen_unavailable", &miopen::Unavailable);
-  m.def("miopen_versions", &miopen::Versions);
+  m.def("cudnn_unavailable", &WhyUnavailable<cudnn::Api>);
+  m.def("cudnn_versions", &VersionsOf<cudnn::Api>);
+  m.def("miopen_unavailable", &WhyUnavailable<miopen::Api>);
+  m.def("miopen_versions", &VersionsOf<miopen::Api>);
 }
 
 }  // namespace jaxrnn

@@ -1,8 +1,6 @@
 #include "cuda/api.h"
 
-#include "runtime/shared_library.h"
-
-#define JAXRNN_FIND(Result, name, ...) JAXRNN_TRY(library.Find(#name, found.name));
+#define JAXRNN_FIND_FOR(Result, name, ...) JAXRNN_TRY(library.Find(#name, found.name));
 
 namespace jaxrnn::cuda {
 namespace {
@@ -12,19 +10,15 @@ constexpr int kOldestVersion = 12010;
 
 ffi::Error CheckVersion(const char* what, int version) {
   if (version >= kOldestVersion) return ffi::Error::Success();
-  return ffi::Error::Internal(
-      Concat(what, " is for CUDA ", version / 1000, ".", version % 1000 / 10));
+  return ffi::Error::Internal(Concat(what, " is for CUDA ", nvidia::SpellVersion(version)));
 }
 
 ffi::Error LoadDriver(Driver& found) {
   SharedLibrary library;
-  JAXRNN_TRY(library.Open("libcuda.so.1"));
+  JAXRNN_TRY(found.Open(library));
   // The version comes first: it explains a missing function better than the function's name.
-  JAXRNN_TRY(library.Find("cuGetErrorString", found.cuGetErrorString));
-  JAXRNN_TRY(library.Find("cuDriverGetVersion", found.cuDriverGetVersion));
-  JAXRNN_CALL(found, cuDriverGetVersion, &found.version);
   JAXRNN_TRY(CheckVersion("the driver", found.version));
-  JAXRNN_CUDA_FUNCTIONS(JAXRNN_FIND)
+  JAXRNN_CUDA_FUNCTIONS(JAXRNN_FIND_FOR)
   return ffi::Error::Success();
 }
 
@@ -40,13 +34,6 @@ void LoadBuiltins(const Nvrtc& nvrtc, int major, int minor) {
 
 }  // namespace
 
-ffi::Error Driver::Check(const char* function, DriverStatus status) const {
-  if (status == kDriverSuccess) return ffi::Error::Success();
-  const char* text = nullptr;
-  if (cuGetErrorString(status, &text) != kDriverSuccess) text = "unknown";
-  return Failure(function, " failed with error ", int{status}, ": ", text);
-}
-
 ffi::Error Nvrtc::Check(const char* function, NvrtcStatus status) const {
   if (status == kNvrtcSuccess) return ffi::Error::Success();
   return Failure(function, " failed with ", nvrtcGetErrorString(status));
@@ -57,7 +44,7 @@ ffi::Error LoadNvrtc(int driver_version, Nvrtc& found) {
   if (driver_version < 13000 || library.Open("libnvrtc.so.13").failure()) {
     JAXRNN_TRY(library.Open("libnvrtc.so.12"));
   }
-  JAXRNN_NVRTC_FUNCTIONS(JAXRNN_FIND)
+  JAXRNN_NVRTC_FUNCTIONS(JAXRNN_FIND_FOR)
   int major = 0, minor = 0;
   JAXRNN_CALL(found, nvrtcVersion, &major, &minor);
   LoadBuiltins(found, major, minor);
@@ -69,11 +56,10 @@ ffi::Error Api::Load() {
   JAXRNN_TRY(LoadNvrtc(version, *this));
   int major = 0, minor = 0;
   JAXRNN_CALL(*this, nvrtcVersion, &major, &minor);
-  versions =
-      Concat("driver ", version / 1000, ".", version % 1000 / 10, ", NVRTC ", major, ".", minor);
+  versions = Concat("driver ", nvidia::SpellVersion(version), ", NVRTC ", major, ".", minor);
   return ffi::Error::Success();
 }
 
 }  // namespace jaxrnn::cuda
 
-#undef JAXRNN_FIND
+#undef JAXRNN_FIND_FOR

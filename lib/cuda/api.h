@@ -4,28 +4,22 @@
 
 #include <cstddef>
 
-#include "runtime/api.h"
+#include "runtime/cuda_driver.h"
 
 struct CUctx_st;
 struct CUfunc_st;
 struct CUmod_st;
-struct CUstream_st;
 struct _nvrtcProgram;
 
 namespace jaxrnn::cuda {
 
-namespace ffi = xla::ffi;
+using nvidia::DevicePointer, nvidia::DriverStatus, nvidia::kDriverSuccess, nvidia::Stream;
 
 using Context = CUctx_st*;
 using Function = CUfunc_st*;
 using Module = CUmod_st*;
-using Stream = CUstream_st*;
 using Program = _nvrtcProgram*;
-using DevicePointer = unsigned long long;
 
-enum DriverStatus : int {
-  kDriverSuccess = 0,  // CUDA_SUCCESS
-};
 enum NvrtcStatus : int {
   kNvrtcSuccess = 0,  // NVRTC_SUCCESS
 };
@@ -59,8 +53,6 @@ struct LaunchConfig {
 
 // clang-format off
 #define JAXRNN_CUDA_FUNCTIONS(F)                                                                   \
-  F(DriverStatus, cuGetErrorString, DriverStatus, const char**)                                    \
-  F(DriverStatus, cuDriverGetVersion, int*)                                                        \
   F(DriverStatus, cuDeviceGet, int*, int)                                                          \
   F(DriverStatus, cuDeviceGetAttribute, int*, DeviceAttribute, int)                                \
   F(DriverStatus, cuStreamGetCtx, Stream, Context*)                                                \
@@ -72,7 +64,6 @@ struct LaunchConfig {
   F(DriverStatus, cuFuncSetAttribute, Function, FunctionAttribute, int)                            \
   F(DriverStatus, cuOccupancyMaxActiveBlocksPerMultiprocessor, int*, Function, int, size_t)        \
   F(DriverStatus, cuOccupancyMaxActiveClusters, int*, Function, const LaunchConfig*)               \
-  F(DriverStatus, cuMemsetD8Async, DevicePointer, unsigned char, size_t, Stream)                   \
   F(DriverStatus, cuLaunchKernelEx, const LaunchConfig*, Function, void**, void**)
 
 #define JAXRNN_NVRTC_FUNCTIONS(F)                                                                  \
@@ -92,13 +83,8 @@ struct LaunchConfig {
   F(NvrtcStatus, nvrtcGetPTX, Program, char*)
 // clang-format on
 
-#define JAXRNN_DECLARE(Result, name, ...) Result (*name)(__VA_ARGS__) = nullptr;
-
-struct Driver {
+struct Driver : nvidia::Driver {
   JAXRNN_CUDA_FUNCTIONS(JAXRNN_DECLARE)
-  int version = 0;  // 13000 for CUDA 13.0
-
-  ffi::Error Check(const char* function, DriverStatus status) const;
 };
 
 struct Nvrtc {
@@ -106,8 +92,6 @@ struct Nvrtc {
 
   ffi::Error Check(const char* function, NvrtcStatus status) const;
 };
-
-#undef JAXRNN_DECLARE
 
 // Finds the newest NVRTC whose code a driver of this version can run.
 ffi::Error LoadNvrtc(int driver_version, Nvrtc& nvrtc);

@@ -5,7 +5,7 @@
 //   Load()                    fills the table in, and `versions`, which names what it found
 //   Check(function, status)   turns a status into an error
 //   CreateHandle, SetStream
-//   CopyToHost                waits for all the work on the stream
+//   Synchronize, CopyToHost   both wait for all the work on the stream
 #pragma once
 
 #include <memory>
@@ -15,10 +15,15 @@
 #include <type_traits>
 
 #include "runtime/errors.h"
+#include "runtime/shared_library.h"
 
-// Calls one of `api`'s functions, and returns from the caller if it fails.
-#define JAXRNN_CALL(api, function, ...) \
-  JAXRNN_TRY((api).Check(#function, (api).function(__VA_ARGS__)))
+// For a list of functions: declares each as a member, and finds each member in `library`.
+#define JAXRNN_DECLARE(Result, name, ...) Result (*name)(__VA_ARGS__) = nullptr;
+#define JAXRNN_FIND(Result, name, ...) JAXRNN_TRY(library.Find(#name, name));
+
+// Call one of `api`'s functions. The first gives its error; the second returns it from the caller.
+#define JAXRNN_CHECKED(api, function, ...) (api).Check(#function, (api).function(__VA_ARGS__))
+#define JAXRNN_CALL(...) JAXRNN_TRY(JAXRNN_CHECKED(__VA_ARGS__))
 
 // Gives `owner` a new descriptor, made by `<prefix>Create<Kind>Descriptor`.
 #define JAXRNN_CREATE(api, prefix, Kind, owner)                         \

@@ -8,6 +8,12 @@ from pathlib import Path
 import pytest
 from fakes import HERE, LIB, compile_source
 
+DECLARED = {
+    "cuda": ["cuda/api.h", "runtime/cuda_driver.h"],
+    "cudnn": ["vendor/cudnn/api.h"],
+    "miopen": ["vendor/miopen/api.h"],
+}
+
 
 def find(headers, variable, usual, give_up):
     """The folder of each header: among those in the environment variable, then the usual ones."""
@@ -19,7 +25,7 @@ def find(headers, variable, usual, give_up):
 
 
 def compare(vendor, folders):
-    api = (LIB / vendor / "api.h").read_text()
+    api = "".join((LIB / path).read_text() for path in DECLARED[vendor])
     constants = re.findall(r"\b(k[A-Z]\w*) = \d+[,;] +// (\w+)", api)
     assert [name for name, _ in constants] == re.findall(r"\b(k[A-Z]\w*) =", api) != []
     source = f'#include "{HERE}/declarations/{vendor}.h"\n'
@@ -40,11 +46,11 @@ def test_nvidia(library, header):
 
 
 def test_miopen(tmp_path):
-    headers = "vendor/miopen/miopen.h", "hip/hip_runtime_api.h"
+    headers = "miopen/miopen.h", "hip/hip_runtime_api.h"
     usual = [Path("/opt/rocm/include"), Path("/usr/include")]
     folders = find(headers, "JAXRNN_ROCM_INCLUDE", usual, pytest.skip)
     # MIOpen's build writes these two, so its source tree lacks them.
     (tmp_path / "miopen").mkdir()
-    (tmp_path / "vendor/miopen/config.h").write_text("#define MIOPEN_BACKEND_HIP 1\n")
-    (tmp_path / "vendor/miopen/export.h").write_text("#define MIOPEN_EXPORT\n")
+    (tmp_path / "miopen/config.h").write_text("#define MIOPEN_BACKEND_HIP 1\n")
+    (tmp_path / "miopen/export.h").write_text("#define MIOPEN_EXPORT\n")
     compare("miopen", [*folders, tmp_path])

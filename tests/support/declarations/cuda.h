@@ -34,5 +34,6 @@ SAME_FIELD(LaunchConfig, stream, CUlaunchConfig, hStream)
 SAME_FIELD(LaunchConfig, attributes, CUlaunchConfig, attrs)
 SAME_FIELD(LaunchConfig, attribute_count, CUlaunchConfig, numAttrs)
 
+JAXRNN_DRIVER_FUNCTIONS(SAME_FUNCTION)
 JAXRNN_CUDA_FUNCTIONS(SAME_FUNCTION)
 JAXRNN_NVRTC_FUNCTIONS(SAME_FUNCTION)

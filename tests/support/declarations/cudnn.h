@@ -1,5 +1,4 @@
 // lib/vendor/cudnn/api.h against NVIDIA's headers.
-#include <cuda.h>
 #include <cudnn.h>
 
 #include "vendor/cudnn/api.h"
@@ -8,7 +7,6 @@ namespace ours = jaxrnn::cudnn;
 
 #include "compare.h"
 
-SAME_ENUM(DriverStatus, CUresult)
 SAME_ENUM(Status, cudnnStatus_t)
 SAME_ENUM(Algorithm, cudnnRNNAlgo_t)
 SAME_ENUM(CellMode, cudnnRNNMode_t)
@@ -23,7 +21,6 @@ SAME_ENUM(WeightGradientMode, cudnnWgradMode_t)
 SAME_ENUM(ActivationMode, cudnnActivationMode_t)
 SAME_ENUM(NanMode, cudnnNanPropagation_t)
 
-JAXRNN_DRIVER_FUNCTIONS(SAME_FUNCTION)
 JAXRNN_CUDNN_FUNCTIONS(SAME_FUNCTION)
 
 static_assert(CUDNN_MAJOR == 9, "the soname that lib/vendor/cudnn/api.cc loads");

@@ -12,8 +12,7 @@
 
 #include "cuda/handlers.h"
 #include "ledger.h"
-#include "vendor/cudnn/handlers.h"
-#include "vendor/miopen/handlers.h"
+#include "vendor/handlers.h"
 
 using fake::ledger;
 using fake::Lock;
@@ -138,8 +137,8 @@ EXPORT const char* fake_fault(const char* vendor) {
   static std::string fault;
   const std::string name = vendor;
   fault = name == "cuda"    ? jaxrnn::cuda::Unavailable()
-          : name == "cudnn" ? jaxrnn::cudnn::Unavailable()
-                            : jaxrnn::miopen::Unavailable();
+          : name == "cudnn" ? jaxrnn::WhyUnavailable<jaxrnn::cudnn::Api>()
+                            : jaxrnn::WhyUnavailable<jaxrnn::miopen::Api>();
   return fault.c_str();
 }
 
@@ -147,8 +146,8 @@ EXPORT const char* fake_versions(const char* vendor) {
   static std::string versions;
   const std::string name = vendor;
   versions = name == "cuda"    ? jaxrnn::cuda::Versions()
-             : name == "cudnn" ? jaxrnn::cudnn::Versions()
-                               : jaxrnn::miopen::Versions();
+             : name == "cudnn" ? jaxrnn::VersionsOf<jaxrnn::cudnn::Api>()
+                               : jaxrnn::VersionsOf<jaxrnn::miopen::Api>();
   return versions.c_str();
 }
 
