@@ -18,9 +18,13 @@ extern const char kSourceDigest[];  // written by digest.py
 namespace {
 
 py::dict AsCapsules(const Registrations& registrations) {
+  const auto wrap = [](XLA_FFI_Handler* f) { return py::capsule(reinterpret_cast<void*>(f)); };
   py::dict capsules;
-  for (const auto& [target, handler] : registrations) {
-    capsules[py::str(target)] = py::capsule(reinterpret_cast<void*>(handler));
+  for (const auto& [target, execute, initialize] : registrations) {
+    py::object entry = wrap(execute);
+    if (initialize)
+      entry = py::dict(py::arg("initialize") = wrap(initialize), py::arg("execute") = entry);
+    capsules[py::str(target)] = entry;
   }
   return capsules;
 }

@@ -12,6 +12,7 @@ struct Registration {
   // Exported programs hold this name, so a change of signature needs a new version suffix.
   std::string target;
   XLA_FFI_Handler* handler;
+  XLA_FFI_Handler* initialize = nullptr;  // on a GPU, before each run of the program
 };
 
 using Registrations = std::vector<Registration>;

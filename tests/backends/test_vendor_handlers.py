@@ -90,3 +90,26 @@ def test_handles_are_pooled_by_device_and_stream(faked, fake):
         fake["device"], fake["stream"] = device, stream
         train(faked.name, FULL)
     assert fake[f"{faked.name}Create"] == 4
+
+
+@pytest.mark.parametrize("extra_reserve_bytes", [0, 1 << 16])
+def test_scratch_on_a_side_stream_is_kept_apart_from_the_main_stream(
+    extra_reserve_bytes, faked, fake
+):
+    fake["side stream"], fake["extra_reserve_bytes"] = 1, extra_reserve_bytes
+    assert_close(train(faked.name, NONE, "persist_static"), expected(faked.name))
+    assert fake["scratch races"] == 0
+
+
+def test_a_failed_call_on_a_side_stream_waits_before_it_gives_scratch_back(faked, fake):
+    weights = {"cudnn": "cudnnRNNBackwardWeights_v8", "miopen": "miopenRNNBackwardWeightsSeqTensor"}
+    fake["side stream"] = fake[f"fail {weights[faked.name]}"] = 1
+    with pytest.raises(ERRORS, match="BackwardWeights"):
+        train(faked.name, NONE)
+    assert fake["scratch races"] == 0
+
+
+def test_scratch_on_the_main_stream_costs_no_wait(faked, fake):
+    train(faked.name, NONE)
+    assert fake["allocate"] == 2
+    assert fake["syncs"] == 0

@@ -54,6 +54,7 @@ def build(cache):
         if path.suffix in (".h", ".cc")
     ]
     files += [LIB / "cell.h", *sorted(LIB.glob("runtime/*.h")), Path(__file__)]
+    files.append(LIB / "runtime/device_scratch.cc")
     digest = hashlib.sha256(repr((COMPILER, jax.__version__)).encode())
     for path in files:
         digest.update(path.read_bytes())

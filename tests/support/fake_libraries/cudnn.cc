@@ -262,25 +262,27 @@ EXPORT int cuGetErrorString(int, const char** text) {
 
 EXPORT int cuMemsetD8Async(void* memory, unsigned char value, size_t bytes, void* stream) {
   ENTER();
-  REQUIRE(IsCurrent(stream), kBadParam);
+  REQUIRE(Enqueue(stream), kBadParam);
   std::memset(memory, value, bytes);
   return kOk;
 }
 
 EXPORT int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, void* stream) {
   ENTER();
-  REQUIRE(IsCurrent(stream), kBadParam);
+  REQUIRE(Enqueue(stream), kBadParam);
   std::memcpy(to, from, bytes);
   return kOk;
 }
 
 EXPORT int cuMemcpyDtoHAsync_v2(void* host, const void* device, size_t bytes, void* stream) {
   ENTER();
-  REQUIRE(IsCurrent(stream), kBadParam);
+  REQUIRE(Enqueue(stream), kBadParam);
   StartCopy(host, device, bytes);
   return kOk;
 }
 
-EXPORT int cuStreamSynchronize(void*) { return Synchronize(__func__) ? kOk : kInternalError; }
+EXPORT int cuStreamSynchronize(void* stream) {
+  return Synchronize(__func__, stream) ? kOk : kInternalError;
+}
 
 }  // namespace fake::cudnn

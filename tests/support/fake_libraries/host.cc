@@ -48,6 +48,7 @@ XLA_FFI_Error* Allocate(XLA_FFI_DeviceMemory_Allocate_Args* args) {
   // All bits set is NaN in every type.
   args->data = std::memset(std::malloc(args->size), 0xff, args->size);
   ++ledger["live allocations"];
+  fake::main_stream_is_busy = true;
   fake::reachable.push_back({args->data, args->size, true});
   return nullptr;
 }
@@ -56,12 +57,15 @@ XLA_FFI_Error* Free(XLA_FFI_DeviceMemory_Free_Args* args) {
   Lock lock(fake::mutex);
   std::free(args->data);
   --ledger["live allocations"];
+  ledger["scratch races"] += ledger["side stream"] && fake::own_stream_is_busy;
+  fake::main_stream_is_busy = false;
   return nullptr;
 }
 
+template <void* (*stream)()>
 XLA_FFI_Error* GetStream(XLA_FFI_Stream_Get_Args* args) {
   Lock lock(fake::mutex);
-  args->stream = reinterpret_cast<void*>(ledger["stream"] + 1);
+  args->stream = stream();
   return nullptr;
 }
 
@@ -103,18 +107,26 @@ jaxrnn::Registrations AllHandlers() {
 
 template <size_t index>
 XLA_FFI_Error* OnHost(XLA_FFI_CallFrame* real_frame) {
-  static XLA_FFI_Handler* const handler = AllHandlers().at(index).handler;
-  if (real_frame->ctx == nullptr) return handler(real_frame);  // XLA only asks for its version
+  static const jaxrnn::Registration target = AllHandlers().at(index);
+  if (real_frame->ctx == nullptr)
+    return target.handler(real_frame);  // XLA only asks for its version
   real_api = real_frame->api;
   XLA_FFI_Api api = *real_api;
   api.XLA_FFI_DeviceMemory_Allocate = Allocate;
   api.XLA_FFI_DeviceMemory_Free = Free;
-  api.XLA_FFI_Stream_Get = GetStream;
   api.XLA_FFI_DeviceOrdinal_Get = GetDevice;
   XLA_FFI_CallFrame frame = *real_frame;
   frame.api = &api;
+  jaxrnn::main_stream.reset();
+  if (target.initialize) {
+    frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+    api.XLA_FFI_Stream_Get = GetStream<fake::MainStream>;
+    if (XLA_FFI_Error* error = target.initialize(&frame)) return error;
+  }
+  frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
+  api.XLA_FFI_Stream_Get = GetStream<fake::OwnStream>;
   PrepareBuffers(frame);
-  return handler(&frame);
+  return target.handler(&frame);
 }
 
 template <size_t... indices>

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "ledger.h"
+
 namespace fake {
 
 struct Region {
@@ -14,6 +16,20 @@ struct Region {
 
 // The buffers and the scratch of the call that this thread is in.
 inline thread_local std::vector<Region> reachable;
+
+// Whether the main stream may still use the call's scratch for something else, and whether the
+// call's own stream may still use it. They matter only under the setting "side stream".
+inline thread_local bool main_stream_is_busy = false, own_stream_is_busy = false;
+
+inline void* OwnStream() { return reinterpret_cast<void*>(ledger["stream"] + 1); }
+inline void* MainStream() { return ledger["side stream"] ? &ledger : OwnStream(); }
+
+// Notes that work is put on a stream, and says whether that is the call's own.
+inline bool Enqueue(void* stream) {
+  own_stream_is_busy = true;
+  ledger["scratch races"] += ledger["side stream"] && main_stream_is_busy;
+  return stream == OwnStream();
+}
 
 inline thread_local bool wants_real_libraries = false;
 

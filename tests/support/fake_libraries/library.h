@@ -7,6 +7,7 @@
 #include <thread>
 #include <utility>
 
+#include "host.h"
 #include "ledger.h"
 #include "maths.h"
 
@@ -37,10 +38,6 @@ namespace fake {
 
 inline thread_local const char* last_error = "";
 
-inline bool IsCurrent(void* stream) {
-  return stream == reinterpret_cast<void*>(ledger["stream"] + 1);
-}
-
 // Belongs to the device that it was made on, and to the thread that last gave it a stream.
 struct Handle {
   long long device = ledger["device"];
@@ -50,7 +47,7 @@ struct Handle {
   Handle() { ++ledger["live handles"]; }
   void SetStream(void* given) { stream = given, user = std::this_thread::get_id(); }
   bool usable() const {
-    return device == ledger["device"] && IsCurrent(stream) && user == std::this_thread::get_id();
+    return device == ledger["device"] && Enqueue(stream) && user == std::this_thread::get_id();
   }
 };
 
@@ -62,10 +59,12 @@ inline void StartCopy(void* host, const void* device, size_t bytes) {
 }
 
 // Says whether it succeeded.
-inline bool Synchronize(const char* function) {
+inline bool Synchronize(const char* function, void* stream) {
   const auto copies = std::exchange(pending_copies, {});
   Lock lock(mutex);
   ++ledger["syncs"];
+  if (stream == MainStream()) main_stream_is_busy = false;
+  if (stream == OwnStream()) own_stream_is_busy = false;
   if (Fails(function)) return last_error = "injected", false;
   for (const auto& copy : copies) copy();
   return true;

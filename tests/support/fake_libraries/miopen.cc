@@ -302,11 +302,13 @@ EXPORT const char* hipGetErrorString(int) { return last_error; }
 
 EXPORT int hipMemcpyDtoHAsync(void* host, void* device, size_t bytes, void* stream) {
   ENTER();
-  REQUIRE(IsCurrent(stream), kBadParm);
+  REQUIRE(Enqueue(stream), kBadParm);
   StartCopy(host, device, bytes);
   return kOk;
 }
 
-EXPORT int hipStreamSynchronize(void*) { return Synchronize(__func__) ? kOk : kInternalError; }
+EXPORT int hipStreamSynchronize(void* stream) {
+  return Synchronize(__func__, stream) ? kOk : kInternalError;
+}
 
 }  // namespace fake::miopen
