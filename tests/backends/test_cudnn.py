@@ -87,6 +87,13 @@ def test_ragged_rows_use_the_standard_algorithm(fake):
         assert fake["forward algorithm"] == fake["backward algorithm"] == algorithm
 
 
+@pytest.mark.parametrize("lengths, padded", [(NONE, 0), (FULL, 0), (RAGGED, 2)])
+def test_only_ragged_rows_are_described_as_padded(lengths, padded, fake):
+    """The fake counts the descriptors that say so, of the data's and the network's."""
+    train("cudnn", lengths)
+    assert [fake[f"{phase} padded"] for phase in ("forward", "backward", "weights")] == [padded] * 3
+
+
 def test_a_lack_of_memory_does_not_rule_an_algorithm_out(fake):
     fake["fail allocate"] = 1
     with pytest.raises(ERRORS, match="out of memory"):

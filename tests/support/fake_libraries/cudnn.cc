@@ -14,7 +14,7 @@ struct Dropout {
   bool set;
 };
 struct Data : Sequence {
-  bool fills;
+  bool fills, padded;
 };
 struct Rnn {
   Net net;
@@ -57,7 +57,8 @@ int Begin(const std::string& phase, const Handle& handle, const Rnn& rnn, const 
   REQUIRE(handle.usable(), kBadParam);
   REQUIRE(x.type == net.type && y.type == net.type && x.width == net.input, kBadParam);
   REQUIRE(y.width == net.directions * net.output && y.steps == x.steps, kBadParam);
-  REQUIRE(x.lengths == y.lengths && rnn.padded && (y.fills || !x.ragged()), kBadParam);
+  REQUIRE(x.lengths == y.lengths && (y.fills || !x.ragged()), kBadParam);
+  REQUIRE(x.padded == y.padded && (rnn.padded || !x.padded), kBadParam);
   REQUIRE(!device_lengths || std::equal(x.lengths.begin(), x.lengths.end(), device_lengths),
           kBadParam);
   PASS_ON(CheckState(net, x, h, net.output));
@@ -69,6 +70,7 @@ int Begin(const std::string& phase, const Handle& handle, const Rnn& rnn, const 
   REQUIRE(!ledger["refuse " + phase + " " + std::to_string(rnn.algorithm)], kNotSupported);
   std::memset(workspace, 0xff, workspace_bytes);
   ledger[phase + " algorithm"] = rnn.algorithm;
+  ledger[phase + " padded"] = x.padded + rnn.padded;
   ledger[phase + " math"] = rnn.math;
   Note(phase, net);
   return kOk;
@@ -129,11 +131,14 @@ EXPORT int cudnnSetTensorNdDescriptor(Tensor* desc, int type, int rank, const in
 EXPORT int cudnnSetRNNDataDescriptor(Data* desc, int type, int layout, int steps, int batch,
                                      int width, const int* lengths, void* fill) {
   ENTER();
-  REQUIRE(layout == 0 && steps <= 65535, kNotSupported);
+  REQUIRE((layout == 0 || layout == 1) && steps <= 65535, kNotSupported);
   REQUIRE(steps > 0 && batch > 0 && width > 0, kBadParam);
   for (int b = 0; b < batch; ++b) REQUIRE(lengths[b] >= 0 && lengths[b] <= steps, kBadParam);
   const bool fills = fill && Read(fill, 1, Type(type))[0] == 0;
-  *desc = {{Type(type), size_t(steps), size_t(width), {lengths, lengths + batch}}, fills};
+  *desc = {
+      {Type(type), size_t(steps), size_t(width), {lengths, lengths + batch}}, fills, layout == 0};
+  // Packed, ragged rows would have no gaps between them, which the caller's arrays have.
+  REQUIRE(desc->padded || !desc->ragged(), kBadParam);
   return kOk;
 }
 
