@@ -24,6 +24,7 @@ enum DriverStatus : int {
   F(DriverStatus, cuDriverGetVersion, int*)                                                        \
   F(DriverStatus, cuMemcpyDtoDAsync_v2, DevicePointer, DevicePointer, size_t, Stream)              \
   F(DriverStatus, cuMemcpyDtoHAsync_v2, void*, DevicePointer, size_t, Stream)                      \
+  F(DriverStatus, cuMemcpyHtoDAsync_v2, DevicePointer, const void*, size_t, Stream)                \
   F(DriverStatus, cuMemsetD8Async, DevicePointer, unsigned char, size_t, Stream)                   \
   F(DriverStatus, cuStreamSynchronize, Stream)
 // clang-format on
@@ -61,6 +62,11 @@ struct Driver {
 
   ffi::Error CopyToHost(void* host, const void* memory, size_t bytes, Stream stream) const {
     JAXRNN_CALL(*this, cuMemcpyDtoHAsync_v2, host, Address(memory), bytes, stream);
+    return Synchronize(stream);
+  }
+
+  ffi::Error CopyToDevice(void* memory, const void* host, size_t bytes, Stream stream) const {
+    JAXRNN_CALL(*this, cuMemcpyHtoDAsync_v2, Address(memory), host, bytes, stream);
     return Synchronize(stream);
   }
 

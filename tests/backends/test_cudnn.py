@@ -81,6 +81,53 @@ def test_both_calls_use_the_first_algorithm_that_the_gpu_runs(refusals, algorith
     assert counts == [1, 0]  # neither the trial nor the check of the layout is repeated
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *(f"fail late {phase}" for phase in ("forward", "backward", "weights")),
+        *(f"wrong {name}" for name in ("y", "h", "c", "dw", "dx", "dh0", "dc0")),
+        "unwritten h",
+        "unwritten dx",
+    ],
+)
+def test_an_algorithm_that_goes_wrong_in_silence_is_passed_over(fault, fake):
+    fake[f"{fault} {PERSIST_STATIC}"] = 1
+    assert_close(train("cudnn", FULL, "persist_static small_h"), expected("cudnn"))
+    assert fake["forward algorithm"] == fake["backward algorithm"] == SMALL_H
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_the_probe_of_inference_reads_every_type(dtype, fake):
+    fake[f"wrong y {PERSIST_STATIC}"] = 1
+    names = "persist_static small_h"
+    ffi("cudnn", "forward", dtype, algorithms=names, reserve=np.zeros(0, np.uint8))
+    assert (fake["forward algorithm"], fake["backward calls"]) == (SMALL_H, 0)
+
+
+def test_only_allows_any_algorithm_that_it_follows(fake):
+    fake[f"refuse forward {PERSIST_STATIC}"] = 1
+    assert_close(train("cudnn", FULL, "persist_static small_h only"), expected("cudnn"))
+    assert fake["forward algorithm"] == SMALL_H
+    train("cudnn", FULL, "only")
+    assert fake["forward algorithm"] == STANDARD
+
+
+@pytest.mark.parametrize(
+    "fault, lengths, reason",
+    [
+        ("refuse backward", FULL, "NOT_SUPPORTED"),
+        ("fail late forward", FULL, "cuStreamSynchronize failed"),
+        ("wrong dw", FULL, r"dw differs from the standard algorithm's by 0\.2"),
+        ("wrong dw", RAGGED, "rows that end early"),
+    ],
+)
+def test_only_forbids_the_fall_back(fault, lengths, reason, fake):
+    fake[f"{fault} {PERSIST_STATIC}"] = 1
+    train("cudnn", lengths, "persist_static")  # which remembers its fall back
+    with pytest.raises(ERRORS, match=f"refuses.*{reason}"):
+        train("cudnn", lengths, "persist_static only")
+
+
 def test_ragged_rows_use_the_standard_algorithm(fake):
     for lengths, algorithm in [(FULL, PERSIST_STATIC), (RAGGED, STANDARD), (FULL, PERSIST_STATIC)]:
         train("cudnn", lengths, "persist_static small_h")
@@ -107,6 +154,7 @@ def test_a_lack_of_memory_does_not_rule_an_algorithm_out(fake):
     "changes, message",
     [
         ({"algorithms": "fastest"}, "jaxrnn: algorithms must"),
+        ({"algorithms": "only small_h"}, "jaxrnn: algorithms must"),
         ({"x": floats(65_536, 3, 4), "y": floats(65_536, 3, 7)}, "NOT_SUPPORTED.*65535"),
     ],
 )

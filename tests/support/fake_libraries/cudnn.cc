@@ -68,12 +68,23 @@ int Begin(const std::string& phase, const Handle& handle, const Rnn& rnn, const 
   REQUIRE(rnn.algorithm == kStandard || !x.ragged(), kNotSupported);
   REQUIRE(rnn.algorithm != kSmallH || net.hidden < (net.gates() > 1 ? 256 : 512), kNotSupported);
   REQUIRE(!ledger["refuse " + phase + " " + std::to_string(rnn.algorithm)], kNotSupported);
+  stream_has_failed |= ledger["fail late " + phase + " " + std::to_string(rnn.algorithm)] != 0;
   std::memset(workspace, 0xff, workspace_bytes);
   ledger[phase + " algorithm"] = rnn.algorithm;
   ledger[phase + " padded"] = x.padded + rnn.padded;
   ledger[phase + " math"] = rnn.math;
   Note(phase, net);
   return kOk;
+}
+
+// Writes one result, unless a setting such as "wrong dx 1" says that this algorithm spoils it: by
+// a fifth, which zeros would hide, or by not writing it.
+void Deliver(const std::string& name, const Rnn& rnn, Vector values, void* memory) {
+  const std::string which = " " + name + " " + std::to_string(rnn.algorithm);
+  if (ledger["wrong" + which]) {
+    for (double& value : values) value *= 1.2;
+  }
+  if (!ledger["unwritten" + which]) Write(values, rnn.net.type, memory);
 }
 
 DESCRIPTOR(cudnn, Dropout, Dropout)
@@ -205,7 +216,9 @@ EXPORT int cudnnRNNForward(Handle* handle, Rnn* rnn, int training, const int* de
   REQUIRE(!training || (reserve && reserve_bytes >= ReserveBytes(*rnn, *x_desc)), kBadParam);
   const Signals inputs = ReadSignals(net, *x_desc, x, hx, cx);
   const Tape tape(net, x_desc->steps, x_desc->lengths, Read(w, net.weights(), net.type), inputs);
-  WriteSignals(net, tape.out, y, hy, cy);
+  Deliver("y", *rnn, tape.out.sequence, y);
+  Deliver("h", *rnn, tape.out.h, hy);
+  if (net.cell == kLstm) Deliver("c", *rnn, tape.out.c, cy);
   ledger["training"] = training;
   if (training)
     Stamp({rnn->algorithm, x_desc->lengths, inputs, {}}, reserve, ReserveBytes(*rnn, *x_desc));
@@ -235,7 +248,10 @@ EXPORT int cudnnRNNBackwardData_v8(Handle* handle, Rnn* rnn, const int* device_l
     REQUIRE(!(std::abs(given.sequence[n] - expected) > 0.05 * (1 + std::abs(expected))), kBadParam);
   }
   const Signals cotangents = ReadSignals(net, *y_desc, dy, dhy, dcy);
-  WriteSignals(net, Spend(record, net, *x_desc, weights, cotangents), dx, dhx, dcx);
+  const Signals gradients = Spend(record, net, *x_desc, weights, cotangents);
+  Deliver("dx", *rnn, gradients.sequence, dx);
+  Deliver("dh0", *rnn, gradients.h, dhx);
+  if (net.cell == kLstm) Deliver("dc0", *rnn, gradients.c, dcx);
   Stamp(record, reserve, ReserveBytes(*rnn, *x_desc));
   return kOk;
 }
@@ -256,7 +272,7 @@ EXPORT int cudnnRNNBackwardWeights_v8(Handle* handle, Rnn* rnn, int mode, const 
   Vector sum = Read(dw, net.weights(), net.type);
   const Vector added = WeightGradient(record, ReadSignals(net, *x_desc, x, hx, nullptr));
   for (size_t n = 0; n < sum.size(); ++n) sum[n] += added[n];
-  Write(sum, net.type, dw);
+  Deliver("dw", *rnn, sum, dw);
   return kOk;
 }
 
@@ -276,6 +292,13 @@ EXPORT int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, void* 
   ENTER();
   REQUIRE(Enqueue(stream), kBadParam);
   std::memcpy(to, from, bytes);
+  return kOk;
+}
+
+EXPORT int cuMemcpyHtoDAsync_v2(void* device, const void* host, size_t bytes, void* stream) {
+  ENTER();
+  REQUIRE(Enqueue(stream), kBadParam);
+  std::memcpy(device, host, bytes);
   return kOk;
 }
 

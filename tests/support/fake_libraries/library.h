@@ -58,6 +58,9 @@ inline void StartCopy(void* host, const void* device, size_t bytes) {
   pending_copies.push_back([=] { std::memcpy(host, device, bytes); });
 }
 
+// Set by work that fails after its call has returned, which only a wait can find out.
+inline thread_local bool stream_has_failed = false;
+
 // Says whether it succeeded.
 inline bool Synchronize(const char* function, void* stream) {
   const auto copies = std::exchange(pending_copies, {});
@@ -65,7 +68,8 @@ inline bool Synchronize(const char* function, void* stream) {
   ++ledger["syncs"];
   if (stream == MainStream()) main_stream_is_busy = false;
   if (stream == OwnStream()) own_stream_is_busy = false;
-  if (Fails(function)) return last_error = "injected", false;
+  if (std::exchange(stream_has_failed, false) || Fails(function))
+    return last_error = "injected", false;
   for (const auto& copy : copies) copy();
   return true;
 }
