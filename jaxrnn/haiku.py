@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxrnn._core.arrays import as_float_type
 from jaxrnn._core.optional import needs_extra
 from jaxrnn._frameworks.fused import Unfusable, require
-from jaxrnn._frameworks.layer import Layer, input_size_of
+from jaxrnn._frameworks.layer import Draw, Layer, input_size_of
 from jaxrnn._network import networks
 
 with needs_extra("haiku"):
@@ -28,12 +28,13 @@ class _Layer(hk.Module):
         hidden_size: H, the number of units.
         num_layers, bidirectional: As in a network's `init`.
         with_bias: Whether there are biases.
-        dropout: The rate between layers. Its keys come from `hk.next_rng_key`.
+        dropout, recurrent_dropout: As in a network's call. Keys come from `hk.next_rng_key`.
         dtype: The type to compute in; by default, the promoted type of input and parameters.
         param_dtype: The parameters' type.
-        w_i_init: For `w_ih`; by default `VarianceScaling`.
+        w_i_init: For `w_ih`; by default `VarianceScaling`. Every initialiser draws each gate's
+            block by itself.
         w_h_init: For `w_hh` and `w_proj`; by default `VarianceScaling`.
-        b_init: For the biases and peepholes; by default zeros.
+        b_init: For the sum of the two biases, and for the peepholes; by default zeros.
         name: The module's name.
         **options: The network's options, and an LSTM's `proj_size` and `peepholes`.
     """
@@ -48,6 +49,7 @@ class _Layer(hk.Module):
         bidirectional: bool = False,
         with_bias: bool = True,
         dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
         dtype: Any = None,
         param_dtype: Any = jnp.float32,
         w_i_init: Callable[..., Any] | None = None,
@@ -67,6 +69,7 @@ class _Layer(hk.Module):
             dropout,
             dtype,
             tuple(options.items()),
+            recurrent_dropout,
         )
         self._param_dtype = as_float_type("param_dtype", param_dtype)
         self._inits = {
@@ -79,12 +82,25 @@ class _Layer(hk.Module):
         self, x: Any, state: Any = None, *, deterministic: bool = False, **arguments: Any
     ) -> tuple[jax.Array, Any]:
         """Takes a network's arguments, and returns `(y, state)`. `deterministic` stops dropout."""
-
-        def parameter(name: str, role: str, shape: tuple[int, ...]) -> jax.Array:
-            return hk.get_parameter(name, shape, self._param_dtype, init=self._inits[role])
-
-        network = self._layer.network(input_size_of(x), parameter)
+        network = self._network(input_size_of(x))
         return self._layer.call(network, x, state, deterministic, hk.next_rng_key, arguments)
+
+    def step(self, x: Any, state: Any = None, **arguments: Any) -> tuple[jax.Array, Any]:
+        """As a network's `step`. Nothing is dropped."""
+        return self._layer.step(self._network(input_size_of(x, True)), x, state, arguments)
+
+    def initial_state(self, batch_size: int | None = None, dtype: Any = None) -> Any:
+        """As a network's `initial_state`."""
+        return self._layer.initial_state(batch_size, dtype, self._param_dtype)
+
+    def _network(self, input_size: int) -> networks.Network:
+        def parameter(name: str, role: str, shape: tuple[int, ...], draw: Draw) -> jax.Array:
+            def initialise(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+                return draw(lambda _, block: self._inits[role](block, dtype), shape)
+
+            return hk.get_parameter(name, shape, self._param_dtype, init=initialise)
+
+        return self._layer.network(input_size, parameter)
 
 
 class LSTM(_Layer):

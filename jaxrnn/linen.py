@@ -13,7 +13,7 @@ from jaxrnn._core.cell import Activation
 from jaxrnn._core.optional import needs_extra
 from jaxrnn._frameworks import flax_cells
 from jaxrnn._frameworks.fused import Unfusable, require
-from jaxrnn._frameworks.layer import Layer, input_size_of
+from jaxrnn._frameworks.layer import Draw, Layer, input_size_of
 from jaxrnn._network import networks
 
 with needs_extra("flax"):
@@ -29,18 +29,25 @@ class _Layer(nn.Module):
         features: H, the number of units.
         num_layers, bidirectional: As in a network's `init`.
         use_bias: Whether there are biases.
-        dropout: The rate between layers. Its keys come from the `rng_collection` stream.
+        dropout, recurrent_dropout: As in a network's call. Keys come from `rng_collection`.
         deterministic: Turns dropout off, unless the call says otherwise.
         dtype: The type to compute in; by default, the promoted type of input and parameters.
         param_dtype: The parameters' type.
-        kernel_init: For `w_ih`.
+        kernel_init: For `w_ih`. Every initialiser draws each gate's block by itself.
         recurrent_kernel_init: For `w_hh` and `w_proj`.
-        bias_init: For the biases and peepholes.
-        reverse, activation, gate_clip: The network's options, as are a subclass's attributes.
+        bias_init: For the sum of the two biases, and for the peepholes.
+        reverse, activation, gate_clip, repeat_on_skip: The network's options, as are a subclass's
+            attributes.
     """
 
     _network_class: ClassVar[type[networks.Network]]
-    _options: ClassVar[tuple[str, ...]] = ("reverse", "activation", "gate_clip")
+    _options: ClassVar[tuple[str, ...]] = (
+        "reverse",
+        "activation",
+        "gate_clip",
+        "repeat_on_skip",
+        "recurrent_dropout",
+    )
 
     features: int
     num_layers: int = 1
@@ -57,14 +64,35 @@ class _Layer(nn.Module):
     reverse: bool = False
     activation: str | Activation = "tanh"
     gate_clip: float | None = None
+    repeat_on_skip: bool = dataclasses.field(default=False, kw_only=True)
+    recurrent_dropout: float = dataclasses.field(default=0.0, kw_only=True)
 
-    @nn.compact
     def __call__(
         self, x: Any, state: Any = None, *, deterministic: bool | None = None, **arguments: Any
     ) -> tuple[jax.Array, Any]:
         """Takes a network's arguments, and returns `(y, state)`."""
-        dtype = as_float_type("param_dtype", self.param_dtype)
-        layer = Layer(
+        deterministic = self.deterministic if deterministic is None else deterministic
+        network, next_key = self._network(input_size_of(x)), self._next_key
+        return self._layer().call(network, x, state, deterministic, next_key, arguments)
+
+    def step(self, x: Any, state: Any = None, **arguments: Any) -> tuple[jax.Array, Any]:
+        """As a network's `step`. Nothing is dropped."""
+        return self._layer().step(self._network(input_size_of(x, True)), x, state, arguments)
+
+    @nn.nowrap
+    def initial_state(self, batch_size: int | None = None, dtype: Any = None) -> Any:
+        """As a network's `initial_state`."""
+        return self._layer().initial_state(batch_size, dtype, self.param_dtype)
+
+    @nn.nowrap
+    def _next_key(self) -> jax.Array:
+        return self.make_rng(self.rng_collection)
+
+    @nn.nowrap
+    def _layer(self) -> Layer:
+        options = {name: getattr(self, name) for name in self._options}
+        recurrent_dropout = options.pop("recurrent_dropout")
+        return Layer(
             self._network_class,
             self.features,
             self.num_layers,
@@ -72,17 +100,22 @@ class _Layer(nn.Module):
             self.use_bias,
             self.dropout,
             self.dtype,
-            tuple((name, getattr(self, name)) for name in self._options),
+            tuple(options.items()),
+            recurrent_dropout,
         )
 
-        def parameter(name: str, role: str, shape: tuple[int, ...]) -> Any:
-            return self.param(name, getattr(self, f"{role}_init"), shape, dtype)
+    @nn.compact
+    def _network(self, input_size: int) -> networks.Network:
+        dtype = as_float_type("param_dtype", self.param_dtype)
 
-        network = layer.network(input_size_of(x), parameter)
-        deterministic = self.deterministic if deterministic is None else deterministic
-        return layer.call(
-            network, x, state, deterministic, lambda: self.make_rng(self.rng_collection), arguments
-        )
+        def parameter(name: str, role: str, shape: tuple[int, ...], draw: Draw) -> Any:
+            def initialise(key: jax.Array, shape: tuple[int, ...]) -> Any:
+                init = getattr(self, f"{role}_init")
+                return draw(lambda n, block: init(jax.random.fold_in(key, n), block, dtype), shape)
+
+            return self.param(name, initialise, shape)
+
+        return self._layer().network(input_size, parameter)
 
 
 class LSTM(_Layer):

@@ -11,7 +11,7 @@ from jaxrnn._core.arrays import as_float_type
 from jaxrnn._core.optional import needs_extra
 from jaxrnn._frameworks import flax_cells
 from jaxrnn._frameworks.fused import Unfusable, require
-from jaxrnn._frameworks.layer import Layer
+from jaxrnn._frameworks.layer import Draw, Layer
 from jaxrnn._network import networks
 
 with needs_extra("flax"):
@@ -31,13 +31,13 @@ class _Layer(nnx.Module):
         hidden_features: H, the number of units.
         num_layers, bidirectional: As in a network's `init`.
         use_bias: Whether there are biases.
-        dropout: The rate between layers. Its keys come from a fork of `rngs.dropout`.
+        dropout, recurrent_dropout: As in a network's call. Keys come from a fork of `rngs.dropout`.
         deterministic: Turns dropout off. `eval()` and `train()` set it, and a call may override it.
         dtype: The type to compute in; by default, the promoted type of input and parameters.
         param_dtype: The parameters' type.
-        kernel_init: For `w_ih`.
+        kernel_init: For `w_ih`. Every initialiser draws each gate's block by itself.
         recurrent_kernel_init: For `w_hh` and `w_proj`.
-        bias_init: For the biases and peepholes.
+        bias_init: For the sum of the two biases, and for the peepholes.
         rngs: For the parameters, and for dropout.
         **options: The network's options, and an LSTM's `proj_size` and `peepholes`.
     """
@@ -53,6 +53,7 @@ class _Layer(nnx.Module):
         bidirectional: bool = False,
         use_bias: bool = True,
         dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
         deterministic: bool = False,
         dtype: Any = None,
         param_dtype: Any = jnp.float32,
@@ -73,6 +74,7 @@ class _Layer(nnx.Module):
             dropout,
             dtype,
             tuple(sorted(options.items())),
+            recurrent_dropout,
         )
         param_dtype = as_float_type("param_dtype", param_dtype)
         inits = {
@@ -81,11 +83,17 @@ class _Layer(nnx.Module):
             "bias": bias_init,
         }
 
-        def create(name: str, role: str, shape: tuple[int, ...]) -> None:
-            setattr(self, name, nnx.Param(inits[role](rngs.params(), shape, param_dtype)))
+        def create(name: str, role: str, shape: tuple[int, ...], draw: Draw) -> None:
+            key = rngs.params()
+
+            def block(n: int, shape: tuple[int, ...]) -> nnx.Param:
+                return nnx.Param(inits[role](jax.random.fold_in(key, n), shape, param_dtype))
+
+            setattr(self, name, draw(block, shape))
 
         self._layer.network(in_features, create)
-        self.rngs = rngs.dropout.fork() if dropout and num_layers > 1 else nnx.data(None)
+        drops = recurrent_dropout or (dropout and num_layers > 1)
+        self.rngs = rngs.dropout.fork() if drops else nnx.data(None)
 
     def __call__(
         self,
@@ -106,9 +114,19 @@ class _Layer(nnx.Module):
                 )
             return stream()
 
-        network = self._layer.network(self.in_features, lambda name, *_: getattr(self, name)[...])
         deterministic = self.deterministic if deterministic is None else deterministic
-        return self._layer.call(network, x, state, deterministic, next_key, arguments)
+        return self._layer.call(self._network(), x, state, deterministic, next_key, arguments)
+
+    def step(self, x: Any, state: Any = None, **arguments: Any) -> tuple[jax.Array, Any]:
+        """As a network's `step`. Nothing is dropped."""
+        return self._layer.step(self._network(), x, state, arguments)
+
+    def initial_state(self, batch_size: int | None = None, dtype: Any = None) -> Any:
+        """As a network's `initial_state`."""
+        return self._layer.initial_state(batch_size, dtype, self.w_hh_l0.dtype)
+
+    def _network(self) -> networks.Network:
+        return self._layer.network(self.in_features, lambda name, *_: getattr(self, name)[...])
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`.

@@ -36,7 +36,7 @@ class Cpu(SweepBackend):
         is_one_step = case.operation == "network" and case.steps == 1 and not case.is_symbolic
         if is_one_step and case.batch <= _FEW_ROWS:
             return "one step of so few rows is faster as plain JAX"
-        return None
+        return super().unsuited(case)
 
     def versions(self) -> str:
         return f"instruction set {native.module.cpu_instruction_set()}"

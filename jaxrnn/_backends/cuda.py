@@ -100,6 +100,8 @@ class Cuda(SweepBackend):
         groups = jax.tree.map(lambda *two: jnp.stack(two), *both)
         h, final = self.run_pass(choice, stack, False, groups)
         first, second = zip(*final, strict=True)
+        if stack.all_states:
+            second = tuple(jnp.flip(part, 0) for part in second)
         return [(h[0], first), (jnp.flip(h[1], 0), second)]
 
     def lower_sweep(self, sweep: Sweep, platform: str | None, context: Any, *operands: Any) -> Any:

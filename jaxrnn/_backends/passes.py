@@ -1,9 +1,12 @@
 """What our own back ends share: a stack as passes over time, each of them a sweep."""
 
-from typing import ClassVar, NamedTuple
+import dataclasses
+import operator
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxrnn._core import flags
 from jaxrnn._core.arrays import Arrays, add, cast, widened_type
@@ -16,12 +19,13 @@ from jaxrnn._ops.sweep.primitive import Sweep
 
 
 class Pass(NamedTuple):
-    """One direction of one layer. Its results are the carried `h` of each step, and the state."""
+    """One direction of one layer. It gives the carried `h` of each step, and the state."""
 
     weights: Weights
     x: jax.Array
     state: State
     flags: jax.Array | None
+    gains: jax.Array | None
 
 
 class SweepBackend(Backend):
@@ -32,28 +36,41 @@ class SweepBackend(Backend):
             return f"the kernels do not have this network's {', '.join(case.variants)}"
         return None
 
+    def unsuited(self, case: Case) -> str | None:
+        if "recurrent_dropout" in case.extras:
+            return "for recurrent_dropout the kernels need a copy of the weights for each row"
+        return None
+
     def run_network(self, choice: Choice, stack: Stack) -> Results:
         layers, y, state = cast((stack.layers, stack.x, stack.state), widened_type(stack.dtype))
         real = flags.real_steps(stack)
         reverses = (False, True) if len(layers[0]) == 2 else (stack.reverse,)
         encoded = [flags.encode(real, stack.resets, reverse) for reverse in reverses]
 
-        def zero_skipped(array: jax.Array) -> jax.Array:
-            return array if real is None else jnp.where(real[..., None], array, 0)
+        def zero_unless(steps: jax.Array | None, array: jax.Array) -> jax.Array:
+            return array if steps is None else jnp.where(steps[..., None], array, 0)
 
-        y = zero_skipped(y)  # or NaN padding would reach the gradient of w_ih
         finals: list[State] = []
+        y = zero_unless(real, y)  # or NaN padding would reach the gradient of w_ih
         for layer in layers:
-            passes = [
-                Pass(weights, y, tuple(part[len(finals) + n] for part in state), encoded[n])
-                for n, weights in enumerate(layer)
-            ]
-            if len(passes) == 2:
+            passes = []
+            for n, weights in enumerate(layer):
+                own = operator.itemgetter(len(finals) + n)
+                first, gains = jax.tree.map(own, (state, stack.gains))
+                passes.append(Pass(weights, y, first, encoded[n], gains))
+            if len(passes) == 2 and stack.gains is None:
                 results = self.run_both_directions(choice, stack, *passes)
             else:
-                results = [self.run_pass(choice, stack, stack.reverse, *passes)]
-            y = zero_skipped(jnp.concatenate([h for h, _ in results], axis=-1))
+                results = [
+                    self.run_pass(choice, stack, *both)
+                    for both in zip(reverses, passes, strict=True)
+                ]
+            y = zero_unless(real, jnp.concatenate([h for h, _ in results], axis=-1))
             finals += [final for _, final in results]
+        if stack.repeat_on_skip and real is not None:
+            # The carried `h` is the last output, once a real step has been read.
+            begun = (lax.cummax(real.astype(jnp.int8), reverse=back) > 0 for back in reverses)
+            y = jnp.concatenate(list(map(zero_unless, begun, (h for h, _ in results))), axis=-1)
         return y, tuple(jnp.stack(parts) for parts in zip(*finals, strict=True))
 
     def run_both_directions(
@@ -65,6 +82,8 @@ class SweepBackend(Backend):
         ]
 
     def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
+        if given.gains is not None:
+            return self._row_by_row(choice, stack, reverse, given)
         cell, weights = stack.cell, given.weights
         biases = (cell.sums[0], weights.b_ih), (cell.sums[-1], weights.b_hh)
         primals = add(*({f"b_{name}": bias} for name, bias in biases if bias is not None))
@@ -72,12 +91,21 @@ class SweepBackend(Backend):
         primals |= {f"{name}0": part for name, part in zip(cell.states, given.state, strict=True)}
         if given.flags is not None:
             primals["flags"] = given.flags
-        finals = [f"{name}_last" for name in cell.states]
+        finals = [name if stack.all_states else f"{name}_last" for name in cell.states]
         sweep = Sweep(
             kind="forward", cell=cell, choice=choice, reverse=reverse, precision=stack.precision
         )
         results = sweep.bind(primals, {}, ["h", *finals])
         return results["h"], tuple(results[name] for name in finals)
+
+    def _row_by_row(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
+        """A row's gains on `h` are gains on the rows of its own copy of `w_hh`."""
+
+        def one_row(x: jax.Array, state: State, flags: Any, gains: jax.Array) -> Results:
+            weights = dataclasses.replace(given.weights, w_hh=gains[:, None] * given.weights.w_hh)
+            return self.run_pass(choice, stack, reverse, Pass(weights, x, state, flags, None))
+
+        return jax.vmap(one_row, (1, 0, 1, 0), -2)(*given[1:])
 
     def run_cell(self, choice: Choice, cell: Cell, inputs: Arrays) -> Arrays:
         return Step(kind="forward", cell=cell, choice=choice).bind(inputs, {}, cell.states)

@@ -33,23 +33,26 @@ class Reference(SweepBackend):
     def unsupported(self, case: Case) -> str | None:
         return None
 
+    unsuited = unsupported
+
     def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
-        """Cell variants have no sweeps, and one step needs none. JAX differentiates those."""
-        if not variants(stack.cell, stack.layers) and stack.x.shape[0] != 1:
+        """Cell variants and gains have no sweeps, and one step needs none. JAX derives those."""
+        is_standard = not variants(stack.cell, stack.layers) and given.gains is None
+        if is_standard and stack.x.shape[0] != 1:
             return super().run_pass(choice, stack, reverse, given)
-        cell, (weights, x, first, flags) = stack.cell, vary_alike(given)
+        cell, (weights, x, first, flags, gains) = stack.cell, vary_alike(given)
         dot = functools.partial(jnp.matmul, precision=stack.precision)
 
-        def step(state: State, now: tuple[jax.Array, jax.Array | None]) -> tuple[State, jax.Array]:
+        def step(state: State, now: tuple[jax.Array, jax.Array | None]) -> tuple[State, State]:
             (from_x, flag), old = now, dict(zip(cell.states, state, strict=True))
             previous = {f"{s}_prev": where_flagged(flag, RESET | SKIP, 0, old[s]) for s in old}
-            new = cell.step(dot, weights, from_x, previous)
+            new = cell.step(dot, weights, from_x, previous, gains)
             state = tuple(where_flagged(flag, SKIP, old[s], new[s]) for s in old)
-            return state, state[0]
+            return state, state if stack.all_states else state[:1]
 
         from_x = affine(dot, x, weights.w_ih, weights.b_ih)
-        state, h = lax.scan(step, first, (from_x, flags), reverse=reverse)
-        return h, state
+        last, every = lax.scan(step, first, (from_x, flags), reverse=reverse)
+        return every[0], every if stack.all_states else last
 
     def run_cell(self, choice: Choice, cell: Cell, inputs: Arrays) -> Arrays:
         if not choice.named:

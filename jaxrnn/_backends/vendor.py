@@ -79,6 +79,8 @@ class Vendor(Backend):
             return None
         if others := [name for name in case.flags if name != "lengths"]:
             return f"{self.title} takes lengths, but no {' or '.join(others)}"
+        if case.extras:
+            return f"{self.title} has no {' or '.join(case.extras)}"
         if lacking := self.lacking(case.cell, case.variants, case.sizes):
             return f"{self.title} does not have this network's {', '.join(lacking)}"
         if self.max_steps(case.cell, case.sizes, max(case.batch, 1)) == 0:

@@ -52,6 +52,7 @@ def coarse(case: Case) -> Case:
         steps=min(max(_STATES // (batch * hidden), _STEPS[0]), _STEPS[1]),
         batch=batch,
         flags=case.flags if case.flags in ((), ("lengths",)) else ("lengths", "mask", "resets"),
+        extras=(),
         lengths=None,
     )
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from typing import Any
 
 import jax
@@ -36,17 +35,25 @@ class Arguments:
     mask: jax.Array | None
     resets: jax.Array | None
     key: jax.Array | None
+    dropout: Any  # each rate is None where it is known to be 0
+    recurrent_dropout: Any
     cell: Cell = static()
     reverse: bool = static()
     sizes: Sizes = static()
     dtype: np.dtype = static()
     precision: Any = static()
-    time_major: bool = static()
-    dropout: float = static()
+    axes: str = static()  # those of `x` before its last: "BT", "TB", "T", "B" or none
+    all_states: bool = static()
+    repeat_on_skip: bool = static()
 
     def case(self) -> Case:
-        shape = self.x.shape
+        size = dict(zip(self.axes, self.x.shape, strict=False))
         given = ("lengths", "mask", "resets")
+        extras = {
+            "all_states": self.all_states,
+            "recurrent_dropout": self.recurrent_dropout is not None,
+            "repeat_on_skip": self.repeat_on_skip,
+        }
         return Case(
             operation="network",
             dtype=self.dtype,
@@ -54,9 +61,10 @@ class Arguments:
             sizes=self.sizes,
             variants=variants(self.cell, self.layers),
             precision=self.precision,
-            steps=shape[0 if self.time_major else -2],
-            batch=1 if len(shape) == 2 else shape[1 if self.time_major else 0],
+            steps=size.get("T", 1),
+            batch=size.get("B", 1),
             flags=tuple(name for name in given if getattr(self, name) is not None),
+            extras=tuple(name for name, is_asked in extras.items() if is_asked),
             lengths=self.lengths,
         )
 
@@ -86,51 +94,67 @@ def check_network(cell: Cell, reverse: bool, layers: Any) -> tuple[Layers, Sizes
 
 def check_arguments(
     cell: Cell,
-    reverse: bool,
     layers: Any,
     x: Any,
     state: Any = None,
     *,
+    reverse: bool = False,
+    repeat_on_skip: bool = False,
+    one_step: bool = False,
     lengths: Any = None,
     mask: Any = None,
     resets: Any = None,
     time_major: Any = False,
     dropout: Any = 0.0,
+    recurrent_dropout: Any = 0.0,
     key: Any = None,
+    all_states: Any = False,
     precision: Any = None,
 ) -> Arguments:
     layers, sizes = check_network(cell, reverse, layers)
-    time_major = check_flag("time_major", time_major)
+    if one_step and (reverse or sizes.directions == 2):
+        kind = "has reverse=True" if reverse else "is bidirectional"
+        raise ValueError(f"step needs a network that reads only forwards, but this one {kind}")
     x = as_float_array("x", x)
-    axes = "T" if x.ndim == 2 else "T, B" if time_major else "B, T"
-    if x.ndim not in (2, 3) or x.shape[-1] != sizes.input:
+    batched = "B" if one_step else "TB" if check_flag("time_major", time_major) else "BT"
+    layouts = {len(axes) + 1: axes for axes in (batched, batched.replace("B", ""))}
+    if x.ndim not in layouts or x.shape[-1] != sizes.input:
+        shapes = " or ".join(_spelt(axes + "I") for axes in layouts.values())
         raise ValueError(
-            f"x must have shape [{'T, B' if time_major else 'B, T'}, I] or [T, I], with "
-            f"I = {sizes.input} as in w_ih, got {x.shape}"
+            f"x must have shape {shapes}, with I = {sizes.input} as in w_ih, got {x.shape}"
         )
-    size = dict(zip(axes.split(", "), x.shape, strict=False))
+    axes = layouts[x.ndim]
+    size = dict(zip(axes, x.shape, strict=False))
     batch = (size["B"],) if "B" in size else ()
-    dropout = check_dropout(dropout)
+    rates = {"dropout": dropout, "recurrent_dropout": recurrent_dropout}
+    rates = {name: check_rate(name, rate) for name, rate in rates.items()}
+    dropping = [name for name, rate in rates.items() if rate is not None]
     if key is not None:
         check_key(key)
-    elif dropout:
-        raise ValueError(f"dropout of {dropout} needs a key, got key=None")
+    elif dropping:
+        raise ValueError(f"{dropping[0]} that can be above 0 needs a key, got key=None")
     return Arguments(
         layers=layers,
         x=x,
         state=_check_state(state, cell, sizes, batch),
-        lengths=_check_lengths(lengths, batch, size["T"]),
+        lengths=_check_lengths(lengths, batch, size.get("T", 1)),
         mask=_check_booleans("mask", mask, x.shape[:-1], axes),
         resets=_check_booleans("resets", resets, x.shape[:-1], axes),
-        key=key if dropout else None,
+        key=key if dropping else None,
+        **rates,
         cell=cell,
-        reverse=reverse,
+        reverse=bool(reverse),
         sizes=sizes,
         dtype=promoted_type(leaf.dtype for leaf in jax.tree.leaves((x, layers))),
         precision=check_precision(precision),
-        time_major=time_major,
-        dropout=dropout,
+        axes=axes,
+        all_states=check_flag("all_states", all_states),
+        repeat_on_skip=bool(repeat_on_skip),
     )
+
+
+def _spelt(axes: str) -> str:
+    return f"[{', '.join(axes)}]"
 
 
 def _check_state(
@@ -175,7 +199,7 @@ def _check_booleans(name: str, flags: Any, shape: tuple[Dimension, ...], axes: s
     if flags is None:
         return None
     flags = as_array(name, flags)
-    check_shape(name, flags, tuple(shape), f"[{axes}]")
+    check_shape(name, flags, tuple(shape), _spelt(axes))
     if flags.dtype == bool:
         return flags
     if not any(jnp.issubdtype(flags.dtype, kind) for kind in (jnp.integer, jnp.floating)):
@@ -186,12 +210,17 @@ def _check_booleans(name: str, flags: Any, shape: tuple[Dimension, ...], axes: s
     return flags != 0 if isinstance(flags, np.ndarray) else flags
 
 
-def check_dropout(rate: Any) -> float:
-    if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
-        raise TypeError(f"dropout must be a Python float, got {type(rate).__name__}")
+def check_rate(name: str, rate: Any) -> Any:
+    """A rate of dropout: a float, or a traced scalar, or None for 0."""
+    if not isinstance(rate, float):
+        rate = as_array(name, rate)
+        if rate.shape or rate.dtype.kind in "bc":
+            raise TypeError(f"{name} must be one real number, got {rate.dtype}{list(rate.shape)}")
+        if concrete(rate) is None:
+            return rate
     if not 0 <= float(rate) < 1:
-        raise ValueError(f"dropout must lie in [0, 1), got {rate}")
-    return float(rate)
+        raise ValueError(f"{name} must lie in [0, 1), got {rate}")
+    return float(rate) or None
 
 
 def check_precision(precision: Any) -> Any:

@@ -63,11 +63,13 @@ def as_float_type(name: str, dtype: Any) -> np.dtype:
     return jnp.dtype(dtype)
 
 
-def as_size(name: str, value: Any, minimum: int = 1) -> int:
+def as_size(name: str, value: Any, maximum: int, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    if value > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, got {value:,}")
     return int(value)
 
 

@@ -27,6 +27,7 @@ class Case:
     steps: Dimension = 1
     batch: Dimension = 1
     flags: tuple[str, ...] = ()  # which of lengths, mask and resets there are
+    extras: tuple[str, ...] = ()  # what else the call asks for that no vendor library has
     lengths: Any = dataclasses.field(default=None, compare=False)
 
     @property

@@ -34,6 +34,10 @@ def affine(dot: Dot, x: jax.Array, matrix: jax.Array, bias: jax.Array | None) ->
     return product if bias is None else product + lax.broadcast_to_rank(bias, product.ndim)
 
 
+def _times(gains: jax.Array | None, h: jax.Array) -> jax.Array:
+    return h if gains is None else gains * h
+
+
 def sigmoid_slope(y: jax.Array) -> jax.Array:
     return y * (1 - y)
 
@@ -79,9 +83,11 @@ class Cell(abc.ABC):
         """The previous state that a step reads directly, and not only through a product."""
         return f"{self.states[-1]}_prev"
 
-    def step(self, dot: Dot, weights: Any, from_x: jax.Array, previous: Arrays) -> Arrays:
-        """`forward`, from the input's product and the previous states."""
-        from_h = affine(dot, previous["h_prev"], weights.w_hh, weights.b_hh)
+    def step(
+        self, dot: Dot, weights: Any, from_x: jax.Array, previous: Arrays, gains: Any
+    ) -> Arrays:
+        """`forward`, from the input's product and the previous states, with any dropout's gains."""
+        from_h = affine(dot, _times(gains, previous["h_prev"]), weights.w_hh, weights.b_hh)
         sums = add({self.sums[0]: from_x}, {self.sums[-1]: from_h})
         new = self.forward(sums | previous | {"peepholes": weights.peepholes})
         return new if weights.w_proj is None else new | {"h": dot(new["h"], weights.w_proj)}
@@ -191,13 +197,15 @@ class GRUCell(Cell):
     sums = ("z", "q")
     reads = ("gates", "h", "h0")
 
-    def step(self, dot: Dot, weights: Any, from_x: jax.Array, previous: Arrays) -> Arrays:
+    def step(
+        self, dot: Dot, weights: Any, from_x: jax.Array, previous: Arrays, gains: Any
+    ) -> Arrays:
         if not self.reset_before:
-            return super().step(dot, weights, from_x, previous)
+            return super().step(dot, weights, from_x, previous, gains)
 
         def from_h(h: jax.Array, columns: slice) -> jax.Array:
             bias = None if weights.b_hh is None else weights.b_hh[columns]
-            return affine(dot, h, weights.w_hh[:, columns], bias)
+            return affine(dot, _times(gains, h), weights.w_hh[:, columns], bias)
 
         h = previous["h_prev"]
         gates, rest = slice(2 * h.shape[-1]), slice(2 * h.shape[-1], None)

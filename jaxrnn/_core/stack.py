@@ -38,7 +38,10 @@ class Stack:
     lengths: jax.Array | None = None  # int32 [B], within 0..T
     mask: jax.Array | None = None  # bool [T, B]
     resets: jax.Array | None = None  # bool [T, B]
+    gains: jax.Array | None = None  # shaped like the first `h`; on `h` as it enters `w_hh`
     reverse: bool = static(default=False)
+    repeat_on_skip: bool = static(default=False)
+    all_states: bool = static(default=False)  # the state returned then has a T axis before B
     # The mesh axes that the batch is sharded over, where the user's types state them.
     batch_axes: tuple[str, ...] | None = static(default=None)
 

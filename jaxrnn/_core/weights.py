@@ -141,6 +141,12 @@ def _check_shapes(path: str, weights: Weights, cell: Cell, sizes: Sizes) -> None
     }
     if weights.w_proj is None and sizes.output != sizes.hidden:
         raise ValueError(f"{path}.w_proj must have shape {expected['w_proj'][0]}, got None")
+    if weights.w_ih.ndim == 2 and weights.w_ih.shape[1] != columns:
+        raise ValueError(
+            f"{path}.w_ih must have shape [input, {label}] = {expected['w_ih'][0]}, got "
+            f"{tuple(weights.w_ih.shape)}: all layers and directions share H = {sizes.hidden}. "
+            "For layers of different widths, call one network after another"
+        )
     for name, leaf in present(weights).items():
         if name in OPTIONAL and name not in cell.optional_weights:
             raise ValueError(f"{path}.{name} must be None: only an LSTM has it")

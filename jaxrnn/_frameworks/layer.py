@@ -2,20 +2,35 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._core.arguments import check_dropout, check_flag
+from jaxrnn._core.arguments import check_flag, check_rate
 from jaxrnn._core.arrays import as_float_array, as_float_type
-from jaxrnn._core.weights import Weights
+from jaxrnn._core.weights import OPTIONAL, Weights
 from jaxrnn._network.networks import LSTM, Network, weight_shapes
 
-# From a parameter's name, its role and its shape to the parameter.
+# From a parameter's name, its role, its shape and how it is drawn to the parameter.
 # The roles are "kernel", "recurrent_kernel" and "bias".
-GetParameter = Callable[[str, str, tuple[int, ...]], Any]
+GetParameter = Callable[[str, str, tuple[int, ...], "Draw"], Any]
 _ROLES = {"w_ih": "kernel", "w_hh": "recurrent_kernel", "w_proj": "recurrent_kernel"}
+
+
+class Draw(NamedTuple):
+    """How a parameter comes from an initialiser, which sees one gate's block at a time."""
+
+    blocks: int
+    is_zero: bool  # `b_ih` takes the whole bias, so `b_hh` starts at zero
+
+    def __call__(self, block: Callable[[int, tuple[int, ...]], Any], shape: tuple[int, ...]) -> Any:
+        """`block(n, shape)` may return an array in a pytree, such as a box with a sharding."""
+        parts = [block(n, (*shape[:-1], shape[-1] // self.blocks)) for n in range(self.blocks)]
+        if jnp.shape(jax.tree.leaves(parts)[0]) == shape:  # as from one that loads a fixed array
+            del parts[1:]
+        whole = jax.tree.map(lambda *blocks: jnp.concatenate(blocks, axis=-1), *parts)
+        return jax.tree.map(jnp.zeros_like, whole) if self.is_zero else whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +45,12 @@ class Layer:
     dropout: float
     dtype: Any
     options: tuple[tuple[str, Any], ...]
+    recurrent_dropout: float = 0.0
 
     def network(self, input_size: int, get: GetParameter) -> Network:
         """Checkpoints hold the parameters' names: `w_ih_l0`, `b_hh_l1_reverse` and so on."""
-        check_dropout(self.dropout)
+        check_rate("dropout", self.dropout)
+        check_rate("recurrent_dropout", self.recurrent_dropout)
         options = dict(self.options)
         extras = ("proj_size", "peepholes") if self.network_class is LSTM else ()
         shapes = weight_shapes(
@@ -46,9 +63,12 @@ class Layer:
             **{name: options.pop(name) for name in extras if name in options},
         )
 
+        def parameter(name: str, suffix: str, shape: tuple[int, ...]) -> Any:
+            draw = Draw(1 if name in OPTIONAL else shape[-1] // self.hidden_size, name == "b_hh")
+            return get(name + suffix, _ROLES.get(name, "bias"), shape, draw)
+
         def weights(suffix: str, shapes: dict[str, tuple[int, ...]]) -> Weights:
-            leaves = {k: get(k + suffix, _ROLES.get(k, "bias"), v) for k, v in shapes.items()}
-            return Weights(**leaves)
+            return Weights(**{name: parameter(name, suffix, s) for name, s in shapes.items()})
 
         layers = tuple(
             tuple(weights(f"_l{n}{'_reverse' * d}", one) for d, one in enumerate(layer))
@@ -66,23 +86,39 @@ class Layer:
         arguments: dict[str, Any],
     ) -> tuple[jax.Array, Any]:
         """A key is drawn only if something will be dropped, and the call brings none."""
-        if self.dtype is not None:
-            dtype = as_float_type("dtype", self.dtype)
-            network, x = jax.tree.map(
-                lambda a: jnp.asarray(a, dtype), (network, as_float_array("x", x))
-            )
-        rate = check_dropout(arguments.pop("dropout", self.dropout))
-        if check_flag("deterministic", deterministic) or self.num_layers == 1:
-            rate = 0.0
-        if rate and arguments.get("key") is None:
+        network, x = self._in_its_type(network, x)
+        names = ("dropout", "recurrent_dropout")
+        rates = {name: check_rate(name, arguments.pop(name, getattr(self, name))) for name in names}
+        if self.num_layers == 1:
+            del rates["dropout"]
+        if not check_flag("deterministic", deterministic):
+            arguments |= {name: rate for name, rate in rates.items() if rate is not None}
+        if arguments.keys() & names and arguments.get("key") is None:
             arguments["key"] = next_key()
-        return network(x, state, dropout=rate, **arguments)
+        return network(x, state, **arguments)
+
+    def step(
+        self, network: Network, x: Any, state: Any, arguments: dict[str, Any]
+    ) -> tuple[jax.Array, Any]:
+        network, x = self._in_its_type(network, x)
+        return network.step(x, state, **arguments)
+
+    def initial_state(self, batch_size: int | None, dtype: Any, param_dtype: Any) -> Any:
+        """Needs no parameters, since the state's shape does not depend on the input's width."""
+        own = as_float_type("dtype", param_dtype if self.dtype is None else self.dtype)
+        shapes = self.network(1, lambda _, __, shape, ___: jax.ShapeDtypeStruct(shape, own))
+        return shapes.initial_state(batch_size, dtype)
+
+    def _in_its_type(self, network: Network, x: Any) -> tuple[Network, Any]:
+        if self.dtype is None:
+            return network, x
+        dtype = as_float_type("dtype", self.dtype)
+        return jax.tree.map(lambda a: jnp.asarray(a, dtype), (network, as_float_array("x", x)))
 
 
-def input_size_of(x: Any) -> int:
+def input_size_of(x: Any, one_step: bool = False) -> int:
     shape = as_float_array("x", x).shape
-    if len(shape) not in (2, 3) or shape[-1] == 0:
-        raise ValueError(
-            f"x must have shape [B, T, I], [T, B, I] or [T, I] with I > 0, got {shape}"
-        )
+    if len(shape) + one_step not in (2, 3) or shape[-1] == 0:
+        shapes = "[B, I] or [I]" if one_step else "[B, T, I], [T, B, I] or [T, I]"
+        raise ValueError(f"x must have shape {shapes} with I > 0, got {shape}")
     return shape[-1]

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxrnn._core.arguments import Arguments
-from jaxrnn._core.arrays import Dimension
+from jaxrnn._core.arrays import Dimension, widened_type
 from jaxrnn._core.backend import Choice
 from jaxrnn._core.stack import Results, Stack
 
@@ -24,8 +26,10 @@ def execute(arguments: Arguments, choice: Choice) -> Results:
     if mesh is None:
         return _execute(choice, None, arguments)
     steps = tuple(jax.typeof(arguments.x).sharding.spec)[:-1]
-    batch = () if arguments.x.ndim == 2 else steps[1:] if arguments.time_major else steps[:1]
-    y, part = (jax.NamedSharding(mesh, spec) for spec in (jax.P(*steps), jax.P(None, *batch)))
+    spec = dict(zip(arguments.axes, steps, strict=True))
+    batch = (spec["B"],) if "B" in spec else ()
+    states = (None, spec["T"]) if arguments.all_states else (None,)
+    y, part = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in (steps, states + batch))
     run = functools.partial(_execute, choice, tuple(jax.tree.leaves(batch)))
     shardings = y, (part,) * len(arguments.cell.states)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -40,22 +44,29 @@ def _execute(choice: Choice, batch_axes: tuple[str, ...] | None, arguments: Argu
     if steps == 0 or batch == 0:
         y = jnp.zeros((steps, batch, sizes.directions * sizes.output), stack.dtype)
         state = stack.state
-    elif arguments.key is None:
+        if stack.all_states:
+            state = tuple(jnp.repeat(part[:, None], steps, 1) for part in state)
+    elif arguments.dropout is None:
         y, state = choice.best.run_network(choice, stack)
     else:
         y, state = _run_with_dropout(choice, stack, arguments.dropout, arguments.key)
     y = y.astype(stack.dtype)
     state = tuple(new.astype(old.dtype) for new, old in zip(state, stack.state, strict=True))
-    if arguments.x.ndim == 2:
-        return y[:, 0], tuple(part[:, 0] for part in state)
-    return (y if arguments.time_major else y.swapaxes(0, 1)), state
+    if "B" not in arguments.axes:
+        state = tuple(part.squeeze(-2) for part in state)
+    return y.swapaxes(0, 1) if arguments.axes == "BT" else y.squeeze(_absent(arguments)), state
+
+
+def _absent(arguments: Arguments) -> tuple[int, ...]:
+    """The places of the axes that a stack has and the user's `x` lacks."""
+    return tuple(n for n, axis in enumerate("TB") if axis not in arguments.axes)
 
 
 def _as_stack(given: Arguments, batch_axes: tuple[str, ...] | None) -> Stack:
     def time_major(array: jax.Array) -> jax.Array:
-        if given.x.ndim == 2:
-            return array[:, None]
-        return array if given.time_major else array.swapaxes(0, 1)
+        return (
+            array.swapaxes(0, 1) if given.axes == "BT" else jnp.expand_dims(array, _absent(given))
+        )
 
     x, sizes = time_major(given.x), given.sizes
     steps, batch = x.shape[:2]
@@ -63,7 +74,11 @@ def _as_stack(given: Arguments, batch_axes: tuple[str, ...] | None) -> Stack:
         rows = sizes.layers * sizes.directions, batch
         state = tuple(jnp.zeros((*rows, n), given.dtype) for n in sizes.state_widths(given.cell))
     else:
-        state = tuple(part[:, None] if given.x.ndim == 2 else part for part in given.state)
+        state = tuple(part if "B" in given.axes else part[:, None] for part in given.state)
+    gains = None
+    if given.recurrent_dropout is not None:
+        ones = jnp.ones(state[0].shape, widened_type(given.dtype))
+        gains = _dropped(ones, given.recurrent_dropout, given.key, 0)
     return Stack(
         layers=given.layers,
         x=x,
@@ -74,7 +89,10 @@ def _as_stack(given: Arguments, batch_axes: tuple[str, ...] | None) -> Stack:
         lengths=None if given.lengths is None else _clamp(given.lengths, steps).reshape(batch),
         mask=None if given.mask is None else time_major(given.mask.astype(bool)),
         resets=None if given.resets is None else time_major(given.resets.astype(bool)),
+        gains=gains,
         reverse=given.reverse,
+        repeat_on_skip=given.repeat_on_skip,
+        all_states=given.all_states,
         batch_axes=batch_axes,
     )
 
@@ -86,16 +104,22 @@ def _clamp(lengths: jax.Array, steps: Dimension) -> jax.Array:
     return jnp.clip(lengths.astype(jnp.int32), 0, jnp.asarray(steps, jnp.int32))
 
 
-def _run_with_dropout(choice: Choice, stack: Stack, rate: float, key: jax.Array) -> Results:
-    """Dropout stays outside the back ends, so that one key gives one mask on all of them."""
+def _dropped(array: jax.Array, rate: Any, key: Any, stream: int) -> jax.Array:
+    """Masks are drawn outside the back ends, so that one key gives one mask on all of them."""
+    draws = jax.random.uniform(jax.random.fold_in(key, stream), array.shape, jnp.float32)
+    rate = jnp.clip(jnp.asarray(rate, widened_type(array.dtype)), 0, 1 - 2**-24)  # if traced
+    kept = (array.astype(rate.dtype) / (1 - rate)).astype(array.dtype)
+    return jnp.where(draws >= rate.astype(jnp.float32), kept, 0)
+
+
+def _run_with_dropout(choice: Choice, stack: Stack, rate: Any, key: Any) -> Results:
     y, states = stack.x, []
     for n, layer in enumerate(stack.layers):
         if n:
-            draws = jax.random.uniform(jax.random.fold_in(key, n), y.shape, jnp.float32)
-            y = jnp.where(draws >= rate, y / (1 - rate), 0)
-        passes = slice(n * len(layer), (n + 1) * len(layer))
-        state = tuple(part[passes] for part in stack.state)
-        one_layer = dataclasses.replace(stack, layers=(layer,), x=y, state=state)
+            y = _dropped(y, rate, key, n)
+        passes = operator.itemgetter(slice(n * len(layer), (n + 1) * len(layer)))
+        state, gains = jax.tree.map(passes, (stack.state, stack.gains))
+        one_layer = dataclasses.replace(stack, layers=(layer,), x=y, state=state, gains=gains)
         y, state = choice.best.run_network(choice, one_layer)
         states.append(state)
     return y, tuple(jnp.concatenate(parts) for parts in zip(*states, strict=True))

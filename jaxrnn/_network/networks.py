@@ -10,17 +10,19 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxrnn._choice.choose import Explanation, choose, explain
-from jaxrnn._core.arguments import check_arguments, check_flag, check_key, check_network
-from jaxrnn._core.arrays import as_float_type, as_size, promoted_type
+from jaxrnn._core.arguments import Arguments, check_arguments, check_flag, check_key, check_network
+from jaxrnn._core.arrays import as_array, as_float_type, as_size, promoted_type
 from jaxrnn._core.cell import Activation, Cell, GRUCell, LSTMCell, ReluCell, TanhCell
 from jaxrnn._core.stack import State
 from jaxrnn._core.weights import Layers, Sizes, Weights, present
 from jaxrnn._network.execute import execute
 
 Shapes = list[list[dict[str, tuple[int, ...]]]]
+# Far above real use. Beyond them a size could overflow inside XLA, which ends the process.
+_WIDEST, _LARGEST_INPUT, _DEEPEST = 2**17, 2**26, 2**12
 
 
 def _option(default: Any) -> Any:
@@ -39,6 +41,8 @@ class Network:
             with the input.
         activation: A name in `jax.nn`, or a function.
         gate_clip: Bounds the whole pre-activation of every gate and of the candidate.
+        repeat_on_skip: A skipped step repeats the last output, or gives zeros before the first,
+            as in Keras.
     """
 
     _cell_class: ClassVar[type[Cell]]
@@ -47,12 +51,14 @@ class Network:
     reverse: bool = _option(False)
     activation: str | Activation = _option("tanh")
     gate_clip: float | None = _option(None)
+    repeat_on_skip: bool = _option(False)
 
     def __post_init__(self) -> None:
         if isinstance(self.layers, list | tuple):
             layers = tuple(tuple(x) if isinstance(x, list) else x for x in self.layers)
             object.__setattr__(self, "layers", layers)
         check_flag("reverse", self.reverse)
+        check_flag("repeat_on_skip", self.repeat_on_skip)
         cell_of(self)
 
     @classmethod
@@ -111,8 +117,10 @@ class Network:
         mask: Any = None,
         resets: Any = None,
         time_major: bool = False,
-        dropout: float = 0.0,
+        dropout: ArrayLike = 0.0,
+        recurrent_dropout: ArrayLike = 0.0,
         key: jax.Array | None = None,
+        all_states: bool = False,
         precision: jax.lax.PrecisionLike = None,
         implementation: str | None = None,
     ) -> tuple[jax.Array, Any]:
@@ -122,7 +130,7 @@ class Network:
 
         Args:
             x: `[B, T, I]`; `[T, B, I]` with `time_major`; or `[T, I]` for one sequence, which
-                drops the B axis from every other argument and result too.
+                drops the B axis from every other argument and result too. For one step, see `step`.
             state: `h`, or `(h, c)` for an LSTM, each `[layers*directions, B, width]`. Zeros by
                 default.
             lengths: Integers `[B]`; later steps are skipped. Concrete values outside 0..T raise,
@@ -131,8 +139,12 @@ class Network:
             resets: Booleans shaped like `mask`; True starts a new episode at that step. In both
                 directions each episode gets the outputs that it would get alone.
             time_major: Whether time is the first axis of `x`, `y`, `mask` and `resets`.
-            dropout: The rate of dropout between layers, in [0, 1).
+            dropout: The rate of dropout between layers, in [0, 1). It may be traced.
+            recurrent_dropout: The rate of dropout on `h` as it enters `w_hh`, with one mask for
+                each row, layer and direction, the same at every step.
             key: The key for dropout. It gives the same mask on every implementation.
+            all_states: Whether to return the state after every step, each part
+                `[layers*directions, T, B, width]` in either layout.
             precision: As in `jnp.dot`, for derivatives too.
             implementation: None for the fastest that can serve, which on a GPU takes a trial; or
                 `"reference"`, `"cpu"`, `"cuda"`, `"cudnn"` or `"miopen"`.
@@ -144,10 +156,7 @@ class Network:
         Raises:
             UnsupportedError: The named implementation cannot serve the call.
         """
-        arguments = check_arguments(
-            cell_of(self),
-            bool(self.reverse),
-            self.layers,
+        arguments = self._checked(
             x,
             state,
             lengths=lengths,
@@ -155,12 +164,37 @@ class Network:
             resets=resets,
             time_major=time_major,
             dropout=dropout,
+            recurrent_dropout=recurrent_dropout,
             key=key,
+            all_states=all_states,
             precision=precision,
         )
-        choice = choose(arguments.case(), arguments, implementation).choice
-        y, final = execute(arguments, choice)
-        return y, _as_public(final)
+        return run(arguments, implementation)
+
+    def step(
+        self,
+        x: Any,
+        state: Any = None,
+        *,
+        resets: Any = None,
+        precision: jax.lax.PrecisionLike = None,
+    ) -> tuple[jax.Array, Any]:
+        """One step of a network that reads only forwards, as for acting or decoding.
+
+        Args:
+            x: `[B, I]`, or `[I]` with no B axis anywhere.
+            state: As in a call.
+            resets: Booleans `[B]`; True zeroes that row's state before it is read.
+            precision: As in `jnp.dot`.
+
+        Returns:
+            `y`, shaped `[B, width]`, and the new state.
+        """
+        return run(self._checked(x, state, one_step=True, resets=resets, precision=precision))
+
+    def _checked(self, x: Any, state: Any, **arguments: Any) -> Arguments:
+        own = {"reverse": self.reverse, "repeat_on_skip": self.repeat_on_skip}
+        return check_arguments(cell_of(self), self.layers, x, state, **own, **arguments)
 
     def explain(
         self, x: Any, state: Any = None, *, implementation: str | None = None, **arguments: Any
@@ -170,9 +204,7 @@ class Network:
         The result has `.implementation`, and prints why the others were passed over. On a GPU it
         also prints the trial's errors and times, or says that the first call will run one.
         """
-        checked = check_arguments(
-            cell_of(self), bool(self.reverse), self.layers, x, state, **arguments
-        )
+        checked = self._checked(x, state, **arguments)
         return explain(checked.case(), checked, implementation)
 
     def initial_state(self, batch_size: int | None = None, dtype: DTypeLike | None = None) -> Any:
@@ -189,7 +221,7 @@ class Network:
         shape = [sizes.layers * sizes.directions]
         if batch_size is not None:
             symbolic = jax.export.is_symbolic_dim(batch_size)
-            shape.append(batch_size if symbolic else as_size("batch_size", batch_size, minimum=0))
+            shape.append(batch_size if symbolic else as_size("batch_size", batch_size, 2**31, 0))
         dtype, widths = as_float_type("dtype", dtype), sizes.state_widths(cell_of(self))
         return _as_public(tuple(jnp.zeros((*shape, width), dtype) for width in widths))
 
@@ -254,18 +286,34 @@ class LSTM(Network):
         dtype: DTypeLike = jnp.float32,
         proj_size: int | None = None,
         peepholes: bool = False,
+        forget_bias: float | None = None,
         **options: Any,
     ) -> Self:
-        """As the other networks' `init`, with two more arguments.
+        """As the other networks' `init`, with three more arguments.
 
         Args:
             proj_size: P, the width to which `w_proj` takes `h`; None for no projection.
             peepholes: Whether the gates also see `c`.
+            forget_bias: The forget gate's whole bias, in place of a random one.
         """
         sizes = input_size, hidden_size, num_layers, bidirectional
-        return cls._draw(
-            key, weight_shapes(cls, *sizes, bias, proj_size, peepholes), dtype, options
-        )
+        shapes = weight_shapes(cls, *sizes, bias, proj_size, peepholes)
+        network = cls._draw(key, shapes, dtype, options)
+        if forget_bias is None:
+            return network
+        value = as_array("forget_bias", forget_bias)
+        if value.shape or value.dtype.kind in "bc":
+            raise TypeError(f"forget_bias must be None or one real number, got {forget_bias!r}")
+        if not bias:
+            raise ValueError("forget_bias needs bias=True")
+        gate = slice(hidden_size, 2 * hidden_size)
+
+        def biased(w: Weights) -> Weights:
+            b_ih = w.b_ih.at[gate].set(jnp.asarray(value, w.b_ih.dtype))
+            return dataclasses.replace(w, b_ih=b_ih, b_hh=w.b_hh.at[gate].set(0))
+
+        layers = tuple(tuple(map(biased, layer)) for layer in network.layers)
+        return dataclasses.replace(network, layers=layers)
 
 
 @jax.tree_util.register_dataclass
@@ -302,6 +350,11 @@ class SimpleRNN(Network):
     """
 
     _cell_class = TanhCell
+
+
+def run(arguments: Arguments, implementation: str | None = None) -> tuple[jax.Array, Any]:
+    y, final = execute(arguments, choose(arguments.case(), arguments, implementation).choice)
+    return y, _as_public(final)
 
 
 def cell_of(network: Network) -> Cell:
@@ -347,8 +400,8 @@ def weight_shapes(
     peepholes: bool = False,
 ) -> Shapes:
     """For each layer and direction, the shape of each weight that is present."""
-    hidden = as_size("hidden_size", hidden_size)
-    output = hidden if proj_size is None else as_size("proj_size", proj_size)
+    hidden = as_size("hidden_size", hidden_size, _WIDEST)
+    output = hidden if proj_size is None else as_size("proj_size", proj_size, _WIDEST)
     columns = network_class._cell_class.gates * hidden
     directions = 2 if check_flag("bidirectional", bidirectional) else 1
     shared: dict[str, tuple[int, ...]] = {"w_hh": (output, columns)}
@@ -358,10 +411,10 @@ def weight_shapes(
         shared["w_proj"] = (hidden, output)
     if check_flag("peepholes", peepholes):
         shared["peepholes"] = (3, hidden)
-    later_inputs = [directions * output] * (as_size("num_layers", num_layers) - 1)
+    later_inputs = [directions * output] * (as_size("num_layers", num_layers, _DEEPEST) - 1)
     return [
         [{"w_ih": (inputs, columns)} | shared] * directions
-        for inputs in [as_size("input_size", input_size), *later_inputs]
+        for inputs in [as_size("input_size", input_size, _LARGEST_INPUT), *later_inputs]
     ]
 
 

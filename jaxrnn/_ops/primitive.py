@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
@@ -112,5 +113,11 @@ def _compiled(primitive: Primitive, params: tuple[Any, ...], *operands: jax.Arra
 
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return _compiled(primitive, tuple(params.items()), *operands)
+    watched = {"nan": jax.debug_nans.value, "inf": jax.debug_infs.value}
+    # To locate a NaN, `jit` runs its function again eagerly, which would come back here for ever.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _compiled(primitive, tuple(params.items()), *operands)
+        for value, is_bad in (("nan", jnp.isnan), ("inf", jnp.isinf)):
+            if watched[value] and any(is_bad(array).any() for array in results):
+                raise FloatingPointError(f"invalid value ({value}) encountered in {primitive.name}")
+    return results

@@ -7,13 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrnn._choice.choose import choose
 from jaxrnn._core.arguments import check_arguments
 from jaxrnn._core.arrays import as_array, as_float_array, check_shape
 from jaxrnn._core.optional import needs_extra
 from jaxrnn._core.weights import Weights
-from jaxrnn._network.execute import execute
-from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN, as_activation, cell_of
+from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN, as_activation, cell_of, run
 from jaxrnn.interop._activations import Parametrised
 
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -220,8 +218,5 @@ def _run(direction: Direction, x: Any, state: list[Any], lengths: Any) -> tuple[
         function = as_activation("activations", direction.state_activation)
         cell = dataclasses.replace(cell, state_activation=function)
     given = state if len(state) == 2 else state[0]
-    arguments = check_arguments(
-        cell, network.reverse, network.layers, x, given, lengths=lengths, time_major=True
-    )
-    y, final = execute(arguments, choose(arguments.case(), arguments).choice)
-    return y, *final
+    options = {"reverse": network.reverse, "lengths": lengths, "time_major": True}
+    return tuple(jax.tree.leaves(run(check_arguments(cell, network.layers, x, given, **options))))

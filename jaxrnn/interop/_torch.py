@@ -84,7 +84,7 @@ def to_torch(rnn: Network) -> dict[str, np.ndarray]:
         raise TypeError(f"rnn must be an LSTM, GRU or SimpleRNN, got {type(rnn).__name__}")
     layers, _ = checked_layers(rnn)
     lacking = [name for name in variants(cell_of(rnn), layers) if name != "w_proj"]
-    if lacking := lacking + ["reverse"] * bool(rnn.reverse):
+    if lacking := lacking + [n for n in ("reverse", "repeat_on_skip") if getattr(rnn, n)]:
         raise ValueError(f"PyTorch has no equivalent of this network's {', '.join(lacking)}")
     any_bias = any({"b_ih", "b_hh"} & present(w).keys() for layer in layers for w in layer)
     arrays = {}

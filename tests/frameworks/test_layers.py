@@ -101,6 +101,51 @@ def test_dropout(library):
 
 
 @every_library
+def test_recurrent_dropout_on_one_layer(library):
+    c = case("gru")
+    _, apply = library("GRU", c.x, recurrent_dropout=0.5)
+    want = c.rnn(c.x, recurrent_dropout=0.5, key=KEY)
+    assert_close(apply(parameters_of(c), 1, c.x, key=KEY), want, 0)
+    assert np.abs(apply(parameters_of(c), 1, c.x)[0] - c.rnn(c.x)[0]).max() > 0.01
+    assert_close(apply(parameters_of(c), 1, c.x, deterministic=True), c.rnn(c.x), 0)
+
+
+def test_a_step_from_the_initial_state_in_each_library():
+    c, hk = case("lstm", steps=1), pytest.importorskip("haiku")
+    parameters, zeros = parameters_of(c), jax.tree.map(np.zeros_like, c.state)
+    y, state = oracle.run("lstm", *cast((c.weights, c.x, zeros), "float64"))
+
+    def step(layer):
+        return layer.step(c.x[:, 0], layer.initial_state(3))
+
+    in_nnx = jaxrnn.nnx.LSTM(4, 7, rngs=nnx.Rngs(0))
+    nnx.update(in_nnx, parameters)
+    in_haiku = hk.transform(lambda: step(importlib.import_module("jaxrnn.haiku").LSTM(7, name="a")))
+    in_linen = jaxrnn.linen.LSTM(7)
+    assert_close(in_linen.initial_state(3), zeros, 0)  # with no parameters
+    got = step(in_nnx), in_haiku.apply({"a": parameters}, None)
+    got += (in_linen.apply({"params": parameters}, method=step),)
+    assert_close(got, [(y[:, 0], state)] * 3)
+
+
+def test_initialisers_keep_their_sharding_and_draw_each_gate_anew():
+    import flax.linen as nn
+
+    boxed = nn.with_partitioning(nn.initializers.orthogonal(), (None, "model"))
+    layer = jaxrnn.linen.GRU(7, recurrent_kernel_init=boxed, bias_init=lambda *_: np.arange(21.0))
+    parameters = layer.init(KEY, case("gru").x)["params"]
+    assert parameters["w_hh_l0"].names == (None, "model")
+    gates = np.split(parameters["w_hh_l0"].value, 3, 1)
+    assert_close([gate @ gate.T for gate in gates], [np.eye(7)] * 3)
+    assert np.abs(gates[0] - gates[1]).max() > 0.1
+    assert_close(parameters["b_ih_l0"] + parameters["b_hh_l0"], np.arange(21.0), 0)
+
+    tagged = nnx.with_metadata(nnx.initializers.ones, tag="kept")
+    layer = jaxrnn.nnx.GRU(4, 7, kernel_init=tagged, rngs=nnx.Rngs(0))
+    assert (layer.w_ih_l0.tag, layer.w_ih_l0.shape) == ("kept", (4, 21))
+
+
+@every_library
 def test_types(library):
     c = case("gru")
     shapes, apply = library("GRU", c.x, dtype=jnp.float16, param_dtype=jnp.bfloat16)
@@ -123,8 +168,8 @@ def test_nnx_modes_initialisers_and_key_stream():
     ones = nnx.initializers.ones
     layer = jaxrnn.nnx.GRU(4, 7, num_layers=2, dropout=0.5, bias_init=ones, rngs=nnx.Rngs(0))
     w_hh, x = layer.w_hh_l1[...], case("gru").x
-    assert np.all(layer.b_hh_l0[...] == 1)
-    assert_close(w_hh @ w_hh.T, np.eye(7))
+    assert np.all(layer.b_ih_l0[...] + layer.b_hh_l0[...] == 1)
+    assert_close([gate @ gate.T for gate in np.split(w_hh, 3, 1)], [np.eye(7)] * 3)
     run = nnx.jit(lambda layer: layer(x)[0])
     assert not np.array_equal(run(layer), run(layer))
     layer.eval()
