@@ -37,10 +37,11 @@ std::string ProgramOf(const char* header, const std::string& constants) {
 
 std::string SweepProgram(const Plan& plan) {
   const Variant& v = plan.variant;
-  return ProgramOf("sweep.h", Concat("constexpr Plan kPlan{{Cell(", int(v.cell), "), Kind(",
-                                     int(v.kind), "), Format(", int(v.format), "), ", v.hidden,
-                                     ", ", v.absent, "}, Route(", int(plan.route), "), ",
-                                     plan.units, ", ", plan.splits, ", ", plan.ahead, "};"));
+  return ProgramOf(
+      "sweep.h",
+      Concat("constexpr Plan kPlan{{Cell(", int(v.cell), "), Kind(", int(v.kind), "), Format(",
+             int(v.format), "), ", v.hidden, ", ", v.absent, "}, Route(", int(plan.route), "), ",
+             plan.units, ", ", plan.splits, ", ", plan.ahead, ", ", plan.tiles, "};"));
 }
 
 std::string StepProgram(Cell cell, bool linear, Format format) {

@@ -3,23 +3,30 @@
 #include "cuda/launcher.h"
 #include "cuda/sweep_call.h"
 #include "ffi/step_buffers.h"
+#include "runtime/device_scratch.h"
 
 namespace jaxrnn::cuda {
 namespace {
 
+// Each handler serves two stages. Both see the buffers' shapes and a stream, but only in the
+// second do the buffers hold anything. The first loads, so that the second finds all in place.
+using Stage = ffi::ExecutionStage;
+
+template <Stage stage>
 auto BindNamedBuffers() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<Stream>>()
+  return ffi::Ffi::Bind<stage>()
+      .template Ctx<ffi::PlatformStream<Stream>>()
       .RemainingArgs()
       .RemainingRets()
-      .Attr<std::string_view>("operands")
-      .Attr<std::string_view>("results");
+      .template Attr<std::string_view>("operands")
+      .template Attr<std::string_view>("results");
 }
 
-template <Kind kind>
+template <Kind kind, Stage stage>
 ffi::Error Sweep(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                  std::string_view operands, std::string_view results, std::string_view cell,
                  std::string_view format, bool reverse, ffi::ScratchAllocator scratch) {
+  if (stage == Stage::kInitialize) main_stream = stream;
   Variant variant{};
   Arguments arguments{};
   variant.kind = kind;
@@ -29,22 +36,25 @@ ffi::Error Sweep(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets
   if (arguments.groups == 0 || arguments.batch == 0) return ffi::Error::Success();
   Device device(stream);
   JAXRNN_TRY(device.Open());
-  return LaunchSweep(device, scratch, variant, arguments);
+  const SweepKernel* kernel = nullptr;
+  JAXRNN_TRY(LoadSweep(device, variant, arguments.groups, arguments.batch, kernel));
+  if (stage == Stage::kInitialize) return ffi::Error::Success();
+  return LaunchSweep(device, scratch, *kernel, arguments);
 }
 
-template <Kind kind>
+template <Kind kind, Stage stage>
 XLA_FFI_Error* SweepEntry(XLA_FFI_CallFrame* frame) {
-  static auto* const handler = BindNamedBuffers()
-                                   .Attr<std::string_view>("cell")
-                                   .Attr<std::string_view>("format")
-                                   .Attr<bool>("reverse")
-                                   .Ctx<ffi::ScratchAllocator>()
-                                   .To(&Sweep<kind>)
+  static auto* const handler = BindNamedBuffers<stage>()
+                                   .template Attr<std::string_view>("cell")
+                                   .template Attr<std::string_view>("format")
+                                   .template Attr<bool>("reverse")
+                                   .template Ctx<ffi::ScratchAllocator>()
+                                   .To(&Sweep<kind, stage>)
                                    .release();
   return handler->Call(frame);
 }
 
-template <Cell cell, bool linear>
+template <Cell cell, bool linear, Stage stage>
 ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                 std::string_view operands, std::string_view results) {
   const auto step = ReadStepBuffers(cell, linear, args, rets, operands, results);
@@ -62,15 +72,31 @@ ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                                                  : Format::kF32;
   Device device(stream);
   JAXRNN_TRY(device.Open());
-  return LaunchStep(device, cell, linear, format,
+  Function kernel = nullptr;
+  JAXRNN_TRY(LoadStep(device, cell, linear, format, kernel));
+  if (stage == Stage::kInitialize) return ffi::Error::Success();
+  return LaunchStep(device, kernel,
                     {by_name(step->values, step->bars), by_name(step->ports, step->ports),
                      by_name(step->results, step->results), step->rows, step->hidden});
 }
 
-template <Cell cell, bool linear>
+template <Cell cell, bool linear, Stage stage>
 XLA_FFI_Error* StepEntry(XLA_FFI_CallFrame* frame) {
-  static auto* const handler = BindNamedBuffers().To(&Step<cell, linear>).release();
+  static auto* const handler = BindNamedBuffers<stage>().To(&Step<cell, linear, stage>).release();
   return handler->Call(frame);
+}
+
+template <Kind kind>
+Registration SweepTarget() {
+  return {Concat("jaxrnn_cuda_", kKindNames[int(kind)], "_v1"), SweepEntry<kind, Stage::kExecute>,
+          SweepEntry<kind, Stage::kInitialize>};
+}
+
+template <Cell cell, bool linear>
+Registration StepTarget() {
+  return {
+      Concat("jaxrnn_cuda_", TraitsOf(cell).name, linear ? "_step_linear_v1" : "_step_forward_v1"),
+      StepEntry<cell, linear, Stage::kExecute>, StepEntry<cell, linear, Stage::kInitialize>};
 }
 
 ffi::Error CheckFit(int ordinal, const std::string& cell, const std::string& format, int hidden) {
@@ -95,13 +121,10 @@ ffi::Error CheckFit(int ordinal, const std::string& cell, const std::string& for
 }  // namespace
 
 Registrations Handlers() {
-  return {{"jaxrnn_cuda_forward_v1", SweepEntry<Kind::kForward>},
-          {"jaxrnn_cuda_tangent_v1", SweepEntry<Kind::kTangent>},
-          {"jaxrnn_cuda_adjoint_v1", SweepEntry<Kind::kAdjoint>},
-          {"jaxrnn_cuda_lstm_step_forward_v1", StepEntry<Cell::kLstm, false>},
-          {"jaxrnn_cuda_lstm_step_linear_v1", StepEntry<Cell::kLstm, true>},
-          {"jaxrnn_cuda_gru_step_forward_v1", StepEntry<Cell::kGru, false>},
-          {"jaxrnn_cuda_gru_step_linear_v1", StepEntry<Cell::kGru, true>}};
+  return {SweepTarget<Kind::kForward>(),   SweepTarget<Kind::kTangent>(),
+          SweepTarget<Kind::kAdjoint>(),   StepTarget<Cell::kLstm, false>(),
+          StepTarget<Cell::kLstm, true>(), StepTarget<Cell::kGru, false>(),
+          StepTarget<Cell::kGru, true>()};
 }
 
 std::string Unavailable() { return WhyUnavailable<Api>(); }

@@ -1,4 +1,7 @@
-// Runs kernels whose buffers have been checked.
+// Loads and runs kernels whose buffers have been checked.
+//
+// Loading a module may wait for the whole GPU, and so for a collective that waits for us. The
+// `Load` functions do that, once. On XLA's main stream the `Launch` functions never wait.
 #pragma once
 
 #include <string>
@@ -10,11 +13,19 @@ namespace jaxrnn::cuda {
 // JAXRNN_CUDA_PLAN, or nothing.
 std::string NamedPlan();
 
-// Fills in `tiles` and `mailboxes`. Never waits for the GPU.
-ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& scratch, const Variant& variant,
-                       Arguments arguments);
+struct SweepKernel {
+  Plan plan;
+  Function function;
+  int teams;
+};
 
-ffi::Error LaunchStep(const Device& device, Cell cell, bool linear, Format format,
-                      StepArguments arguments);
+// Needs at least one group and row.
+ffi::Error LoadSweep(const Device& device, const Variant& variant, Index groups, Index batch,
+                     const SweepKernel*& kernel);
+ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& allocator,
+                       const SweepKernel& kernel, Arguments arguments);
+
+ffi::Error LoadStep(const Device& device, Cell cell, bool linear, Format format, Function& kernel);
+ffi::Error LaunchStep(const Device& device, Function kernel, StepArguments arguments);
 
 }  // namespace jaxrnn::cuda

@@ -1,7 +1,6 @@
 #include "cuda/planner.h"
 
 #include <algorithm>
-#include <limits>
 #include <optional>
 #include <tuple>
 
@@ -92,16 +91,29 @@ std::string WhyNoPlan(const Variant& variant, const Gpu& gpu, std::string_view o
          std::to_string(gpu.multiprocessors) + " multiprocessors";
 }
 
-Schedule Share(const Plan& plan, const Capacity& capacity, Index groups, Index batch) {
-  Schedule best{};
-  Index best_cost = std::numeric_limits<Index>::max();
-  for (int tiles = 1; tiles <= (plan.route == Route::kBlock ? 1 : kMaxTiles); ++tiles) {
-    const Index room = capacity[tiles - 1];
-    if (room == 0) break;
-    const Index jobs = groups * CeilDiv<Index>(batch, tiles * kTileRows);
-    // A step waits about as long for its exchange as it works on one tile.
-    const Index cost = CeilDiv(jobs, room) * (tiles + 1);
-    if (cost < best_cost) best_cost = cost, best = {tiles, static_cast<int>(std::min(jobs, room))};
+Capacity GuessCapacity(const Plan& plan, const Gpu& gpu) {
+  const Layout layout(plan);
+  Capacity capacity{};
+  for (int tiles = 1; tiles <= kMaxTiles && layout.SharedBytes(tiles) <= gpu.shared_bytes;
+       ++tiles) {
+    capacity[tiles - 1] = gpu.multiprocessors / layout.blocks;
+  }
+  return capacity;
+}
+
+Index JobCount(int tiles, Index groups, Index batch) {
+  return groups * CeilDiv<Index>(batch, tiles * kTileRows);
+}
+
+int BestTiles(const Plan& plan, const Capacity& capacity, Index groups, Index batch) {
+  if (plan.route == Route::kBlock) return 1;  // a lone block has no exchange to hide
+  // A step waits about as long for its exchange as it works on one tile.
+  const auto cost = [&](int tiles) {
+    return CeilDiv<Index>(JobCount(tiles, groups, batch), capacity[tiles - 1]) * (tiles + 1);
+  };
+  int best = 1;
+  for (int tiles = 2; tiles <= kMaxTiles && capacity[tiles - 1] > 0; ++tiles) {
+    if (cost(tiles) < cost(best)) best = tiles;
   }
   return best;
 }

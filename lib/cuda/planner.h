@@ -36,11 +36,13 @@ std::string WhyNoPlan(const Variant& variant, const Gpu& gpu, std::string_view o
 // How many teams the GPU runs at once if each takes 1, 2, ... tiles; 0 if it cannot.
 using Capacity = std::array<int, kMaxTiles>;
 
-struct Schedule {
-  int tiles, teams;
-};
+// The capacity with one block on each multiprocessor.
+Capacity GuessCapacity(const Plan& plan, const Gpu& gpu);
 
-// Needs room for teams of one tile, and at least one group and row.
-Schedule Share(const Plan& plan, const Capacity& capacity, Index groups, Index batch);
+// How often a team of this many tiles goes through all the steps, summed over the teams.
+Index JobCount(int tiles, Index groups, Index batch);
+
+// The tiles for each team. Needs room for teams of one tile.
+int BestTiles(const Plan& plan, const Capacity& capacity, Index groups, Index batch);
 
 }  // namespace jaxrnn::cuda

@@ -1,5 +1,6 @@
 #include "cuda/sweep_call.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -147,7 +148,11 @@ ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
       return Invalid(field.name, " must be aligned to ", access, " bytes");
     }
   }
-  ForEachOptional(arguments, [&](int bit, void* buffer) { variant.absent |= !buffer << bit; });
+  // By name, not by address, so that every stage of a call finds the same variant.
+  ForEachOptional(arguments, [&](int bit, void*& buffer) {
+    const auto is_it = [&](const Field& field) { return field.slot && field.pointer == &buffer; };
+    variant.absent |= std::none_of(fields.begin(), fields.end(), is_it) << bit;
+  });
   return ffi::Error::Success();
 }
 

@@ -5,6 +5,7 @@ import functools
 import shutil
 import threading
 
+import _jaxrnn
 import emulation
 import jax
 import numpy as np
@@ -63,14 +64,53 @@ def test_a_direct_call_with_a_wrong_buffer_gets_an_error(changes, message, gpu):
         direct(**changes)
 
 
-def test_steps_and_batch_never_recompile_and_nothing_waits(emulator):
+def test_steps_and_a_batch_that_fits_never_recompile_and_nothing_waits(emulator):
     assert_close(run(CASE.x, CASE.state), WANT)
-    counted = "nvrtcCompileProgram", "cuModuleLoadData", "cuDeviceGetAttribute", "syncs"
+    counted = "nvrtcCompileProgram", "cuModuleLoadData", "syncs"
     before = [emulator[name] for name in counted]
     other = case("tanh", hidden=44, batch=19, steps=2)
     want = oracle.run("tanh", *cast((CASE.weights, other.x, other.state), "float64"))
     assert_close(run(other.x, other.state), want)
-    assert [emulator[name] for name in counted] == before and before[1::2] == [1, 0]
+    assert [emulator[name] for name in counted] == before and before[1:] == [1, 0]
+
+
+def test_every_target_has_an_initialize_stage():
+    targets = _jaxrnn.registrations()["CUDA"]
+    stages = [set(targets[name]) for name in targets if name.startswith("jaxrnn_cuda_")]
+    assert stages == [{"initialize", "execute"}] * 7
+
+
+def test_all_is_loaded_before_the_execute_stage(emulator, monkeypatch):
+    """There the emulator's driver refuses to compile or load."""
+    monkeypatch.setenv("JAXRNN_CUDA_PLAN", "memory")
+    assert_close(run(CASE.x, CASE.state), WANT)
+    z, c = np.float32([0.3, -0.2, 0.9, 0.4]), np.float32([0.7])
+    assert_close(jaxrnn.cells.lstm(z, c, implementation="cuda"), jaxrnn.cells.lstm(z, c))
+    assert emulator["cuModuleLoadData"] == emulator["cuLaunchKernelEx"] == 2
+
+
+@pytest.mark.parametrize(
+    "route, is_side_stream, waits", [("memory", 0, 0), ("memory", 1, 2), ("cluster", 1, 0)]
+)
+def test_only_mailboxes_on_a_side_stream_cost_a_wait(
+    route, is_side_stream, waits, emulator, monkeypatch
+):
+    monkeypatch.setenv("JAXRNN_CUDA_PLAN", route)
+    emulator["side stream"] = is_side_stream
+    assert_close(run(CASE.x, CASE.state), WANT)
+    assert (emulator["scratch races"], emulator["syncs"]) == (0, waits)
+
+
+@pytest.mark.parametrize("blocks_each, loads, blocks", [(1, 1, 2), (2, 2, 4)])
+def test_the_tiles_follow_the_measured_capacity(blocks_each, loads, blocks, emulator, monkeypatch):
+    """Two tiles of rows go to one team of two blocks, or to two teams if those turn out to fit."""
+    monkeypatch.setenv("JAXRNN_CUDA_PLAN", "memory")
+    emulator["multiprocessors"], emulator["blocks per multiprocessor"] = 2, blocks_each
+    c = case("tanh", hidden=44, batch=11, steps=2)
+    assert_close(
+        run(c.x, c.state), oracle.run("tanh", *cast((CASE.weights, c.x, c.state), "float64"))
+    )
+    assert (emulator["cuModuleLoadData"], emulator["blocks"]) == (loads, blocks)
 
 
 def test_a_refused_cluster_gives_way_to_the_next_plan(emulator):
@@ -157,9 +197,9 @@ def test_eight_threads_give_the_bits_of_a_serial_run(gpu, monkeypatch):
 
 SABOTAGES = {
     "a missing barrier": ("product.h", "/^    SyncBlock();/d"),
-    "an early read of a copy": ("ffi/buffers.h", "s/<kPlan.ahead - 1>/<kPlan.ahead>/"),
+    "an early read of a copy": ("buffers.h", "s/<kPlan.ahead - 1>/<kPlan.ahead>/"),
     "a stale tag": ("exchange.h", "s|number / 2 % 2|0|"),
-    "a row too many": ("ffi/buffers.h", "s/a.batch - first_row_/a.batch - first_row_ + 1/"),
+    "a row too many": ("buffers.h", "s/a.batch - first_row_/a.batch - first_row_ + 1/"),
 }
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxrnn
 from benchmarks.workloads import WORKLOADS
 
 # Of each array's norm.
@@ -33,7 +34,12 @@ def compare(workload, dtype):
     rng = np.random.default_rng(0)
     lengths = rng.integers(workload.steps // 2, workload.steps + 1, workload.batch)
     flags = lengths, rng.random(x.shape[:2]) < 0.02
-    got = jobs("cuda", None, rnn, x, *flags)
+    try:
+        got = jobs("cuda", None, rnn, x, *flags)
+    except jaxrnn.UnsupportedError as error:
+        if "do not fit on this GPU" not in str(error):
+            raise
+        pytest.skip(str(error))
     wide = jax.tree.map(lambda array: array.astype("float32"), (rnn, x))
     want = jobs("reference", "highest", *wide, *flags)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):

@@ -49,9 +49,9 @@ def _text(function, *args):
     return function(*args).decode(errors="replace")
 
 
-def plans(fake, cell, kind, format, hidden, model, only=""):
-    variant = (ctypes.c_int * 4)(
-        CELLS.index(cell), KINDS.index(kind), FORMATS.index(format), hidden
+def plans(fake, cell, kind, format, hidden, model, only="", absent=0, tiles=1):
+    variant = (ctypes.c_int * 6)(
+        CELLS.index(cell), KINDS.index(kind), FORMATS.index(format), hidden, absent, tiles
     )
     lines = _text(fake.library.probe_plans, variant, (ctypes.c_int * 3)(*model), only.encode())
     rows = (line.split(" ", 4) for line in lines.split("\v")[:-1])

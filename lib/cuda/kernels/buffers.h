@@ -55,7 +55,7 @@ class Job {
   JAXRNN_INLINE Job(const Arguments& a, Index number)
       : a_(a),
         group_(number / PerGroup(a)),
-        first_row_(number % PerGroup(a) * TileCount(a) * kTileRows + RowInTile()) {
+        first_row_(number % PerGroup(a) * kTileCount * kTileRows + RowInTile()) {
     const bool has_unit = IsCellThread() && (kHidden % kUnits == 0 || Unit() < kHidden);
     const Index tiles = CeilDiv<Index>(a.batch - first_row_, kTileRows);
     tiles_with_row_ = !has_unit ? 0 : tiles < kMaxTiles ? tiles : kMaxTiles;
@@ -75,11 +75,10 @@ class Job {
   }
 
   JAXRNN_INLINE Turn After(Turn turn) const {
-    if (TileCount(a_) > 1 && turn.tile + 1 < TileCount(a_)) {
+    if (kTileCount > 1 && turn.tile + 1 < kTileCount) {
       return {turn.step, turn.tile + 1, turn.row + kTileRows};
     }
-    const Index to_next_step =
-        (Descends() ? -a_.batch : a_.batch) - (TileCount(a_) - 1) * kTileRows;
+    const Index to_next_step = (Descends() ? -a_.batch : a_.batch) - (kTileCount - 1) * kTileRows;
     return {turn.step + 1, 0, turn.row + to_next_step};
   }
 
@@ -93,7 +92,7 @@ class Job {
 
  private:
   static JAXRNN_INLINE Index PerGroup(const Arguments& a) {
-    return CeilDiv<Index>(a.batch, TileCount(a) * kTileRows);
+    return CeilDiv<Index>(a.batch, kTileCount * kTileRows);
   }
   JAXRNN_INLINE bool Descends() const { return (a_.reverse != 0) == kOnward; }
 
@@ -107,6 +106,7 @@ struct Inputs {
   Residuals<Pair> residuals;
   Slopes<Pair> slopes;  // left for the step to derive
   int flags;
+  bool is_padding;
 };
 
 // A load from device memory takes longer than a step. So each cell thread copies its inputs some
@@ -139,14 +139,15 @@ class Feed {
     }
     CommitCopies();
     next_ = job_.After(next_);
-    place_ = (place_ + 1) % kPlan.ahead;
+    place_ = place_ == (kPlan.ahead - 1) * kPlace ? 0 : place_ + kPlace;
   }
 
-  // Padding reads as a skipped step.
+  // Padding reads whatever the ring holds. Its rows share no sum with real ones.
   JAXRNN_INLINE Inputs Read(Turn turn) const {
     AwaitCopies<kPlan.ahead - 1>();
     Inputs inputs{};
-    inputs.flags = job_.Has(turn.tile) ? *reinterpret_cast<const int*>(Slot(0)) : kSkip;
+    inputs.flags = a_.flags ? *reinterpret_cast<const int*>(Slot(0)) : 0;
+    inputs.is_padding = !job_.Has(turn.tile);
     ForEachStream(inputs, [&](auto type, int slot, Pair& pair, void* buffer, int, int, bool) {
       using Type = decltype(type);
       const auto* packed = reinterpret_cast<const typename Type::Packed*>(Slot(slot));
@@ -159,11 +160,12 @@ class Feed {
   }
 
  private:
+  static constexpr int kPlace = kLayout.streams * kLayout.cell_threads;  // pairs for one turn
   static constexpr bool kIsLinear = kKind != Kind::kForward, kReadsPast = kIsLinear && kGates > 1;
 
   JAXRNN_INLINE Pair* Slot(int slot) const {
-    return reinterpret_cast<Pair*>(SharedMemory() + kLayout.feed_at) +
-           (place_ * kLayout.streams + slot) * kLayout.cell_threads + ThreadIndex();
+    Pair* own = reinterpret_cast<Pair*>(SharedMemory() + kLayout.feed_at) + ThreadIndex();
+    return own + place_ + slot * kLayout.cell_threads;
   }
 
   // Must agree with `Layout::streams`. Slot 0 has the flags.

@@ -16,6 +16,10 @@ struct Message {
   int tile;
   unsigned number;
 
+  // A block receives the tiles' messages in this order, from one job into the next.
+  JAXRNN_INLINE Message Next() const {
+    return tile + 1 < kTileCount ? Message{tile + 1, number} : Message{0, number + 1};
+  }
   JAXRNN_INLINE unsigned Box() const { return number % 2; }
   JAXRNN_INLINE unsigned Lap() const { return number / 2 % 2; }
   JAXRNN_INLINE Packet* Inbox() const {
@@ -30,6 +34,8 @@ struct BlockExchange {
     message.Inbox()[slot] = packet;
   }
 
+  JAXRNN_INLINE void Prefetch(Message) const {}
+
   JAXRNN_INLINE const Packet* Receive(Message message) const {
     SyncBlock();
     return message.Inbox();
@@ -40,13 +46,15 @@ struct BlockExchange {
 
 struct ClusterExchange {
   JAXRNN_INLINE explicit ClusterExchange(const Arguments&) {
-    if (ThreadIndex() < 2 * kMaxTiles) InitBarrier(Barriers() + ThreadIndex());
+    if (ThreadIndex() < 2 * kTileCount) InitBarrier(Barriers() + ThreadIndex());
     SyncCluster();
   }
 
   JAXRNN_INLINE void Send(Message message, int rank, int slot, const Packet& packet) const {
     SendToBlock(rank, message.Inbox() + slot, packet, BarrierOf(message));
   }
+
+  JAXRNN_INLINE void Prefetch(Message) const {}
 
   JAXRNN_INLINE const Packet* Receive(Message message) const {
     if (ThreadIndex() == kThreads - 1) {
@@ -69,35 +77,42 @@ struct ClusterExchange {
 
 // The lowest bit of each half of a packet tells this lap of the mailbox from the last. A packet is
 // thus its own flag, which saves a fence and a round trip at every step.
+//
+// A thread may poll for message n of a tile as soon as it has had n - 2, since from then until it
+// has had n the mailbox holds one of the two. So with several tiles, each first poll starts a turn
+// early and travels while the block works.
 struct MemoryExchange {
   JAXRNN_INLINE explicit MemoryExchange(const Arguments& arguments)
       : mailboxes_(static_cast<Packet*>(arguments.mailboxes) +
-                   Index{Team()} * arguments.tiles * 2 * kLayout.mailbox) {
+                   Index{Team()} * kTileCount * 2 * kLayout.mailbox) {
     SyncBlock();
+    Prefetch({0, 0});
   }
 
   JAXRNN_INLINE void Send(Message message, int rank, int slot, const Packet& packet) const {
     Post(Mailbox(message, rank) + slot, Tagged(packet, message.Lap()));
   }
 
+  // Must precede the `Receive` of each message.
+  JAXRNN_INLINE void Prefetch(Message message) {
+    if (kPrefetches) PollAll(message);
+  }
+
   // The caller has passed a `SyncBlock` since it read the last message.
-  JAXRNN_INLINE const Packet* Receive(Message message) const {
-    constexpr int kEach = CeilDiv(kLayout.message, kThreads);
-    const Packet* from = Mailbox(message, Rank()) + ThreadIndex();
-    Packet packets[kEach];
-    for (unsigned stale = 1; stale & 1;) {
-      stale = 0;
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        if (!HasPacket(i)) continue;
-        packets[i] = Poll(from + i * kThreads);
-        stale |= (packets[i].word[0] ^ message.Lap()) | (packets[i].word[2] ^ message.Lap());
-      }
+  JAXRNN_INLINE const Packet* Receive(Message message) {
+    if (!kPrefetches || IsStale(message)) {
+      do {
+        PollAll(message);
+      } while (IsStale(message));
     }
     Packet* inbox = SharedMemory() + kLayout.inbox_at;
+    if constexpr (kOnward) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (HasPacket(i)) inbox[i * kThreads + ThreadIndex()] = Tagged(packets[i], 0);
+      for (int i = 0; i < kEach; ++i) {
+        if (HasPacket(i)) inbox[i * kPollers + ThreadIndex()] = Tagged(packets_[i], 0);
+      }
+    } else if (HasPacket(0)) {
+      inbox[ThreadIndex()] = Total();
     }
     SyncBlock();
     return inbox;
@@ -106,8 +121,45 @@ struct MemoryExchange {
   JAXRNN_INLINE void Close() const {}
 
  private:
+  static constexpr int kPollers = kLayout.pollers, kEach = CeilDiv(kLayout.message, kPollers);
+  static constexpr bool kPrefetches = kTileCount > 1;
+
   static JAXRNN_INLINE bool HasPacket(int i) {
-    return i < kLayout.message / kThreads || ThreadIndex() < kLayout.message % kThreads;
+    const int threads = i < kLayout.message / kPollers ? kPollers : kLayout.message % kPollers;
+    return threads == kThreads || ThreadIndex() < threads;
+  }
+
+  JAXRNN_INLINE void PollAll(Message message) {
+    const Packet* from = Mailbox(message, Rank()) + ThreadIndex();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (HasPacket(i)) packets_[i] = Poll(from + i * kPollers);
+    }
+  }
+
+  JAXRNN_INLINE bool IsStale(Message message) const {
+    unsigned stale = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (!HasPacket(i)) continue;
+      stale |= (packets_[i].word[0] ^ message.Lap()) | (packets_[i].word[2] ^ message.Lap());
+    }
+    return stale & 1;
+  }
+
+  // A thread's packets are parts of the same four sums. The order is fixed, whatever their arrival.
+  JAXRNN_INLINE Packet Total() const {
+    Packet total = Tagged(packets_[0], 0);
+#pragma unroll
+    for (int i = 1; i < kEach; ++i) {
+      if (!HasPacket(i)) continue;
+      const Packet part = Tagged(packets_[i], 0);
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        total.word[k] = Bits(FromBits(total.word[k]) + FromBits(part.word[k]));
+      }
+    }
+    return total;
   }
 
   static JAXRNN_INLINE Packet Tagged(const Packet& packet, unsigned tag) {
@@ -122,6 +174,7 @@ struct MemoryExchange {
   }
 
   Packet* mailboxes_;
+  Packet packets_[kEach];
 };
 
 using Exchange = Choose<kRoute == Route::kBlock, BlockExchange,

@@ -24,7 +24,7 @@ constexpr T CeilDiv(T a, T b) {
   return (a + b - 1) / b;
 }
 
-// All that a kernel depends on, apart from the GPU. The steps and the batch are not in it.
+// What a call asks of a kernel. The steps and the batch are not in it.
 struct Variant {
   Cell cell;
   Kind kind;
@@ -37,9 +37,10 @@ struct Variant {
 struct Plan {
   Variant variant;
   Route route;
-  int units;   // a multiple of 8, up to 64
-  int splits;  // how many warps share each sum
-  int ahead;   // how many turns early a load from device memory starts
+  int units;      // a multiple of 8, up to 64
+  int splits;     // how many warps share each sum
+  int ahead;      // how many turns early a load from device memory starts
+  int tiles = 1;  // of rows, which a team takes in turn
 };
 
 // What follows from a plan. Sizes and offsets in shared memory count packets.
@@ -65,7 +66,10 @@ struct Layout {
     const int operand = plan.splits * warp_chunks * kWarp;
     const int sums = plan.splits * outputs * kTileRows / 4;
     message = gathers ? depth / per_packet * kTileRows : sums;
-    inbox = gathers ? operand : sums;
+    // The adjoint's pollers add as they go, so each keeps to one place in a part.
+    const int part = plan.units * kTileRows / 4, most = gathers ? kThreads : kThreads / part * part;
+    pollers = message < most ? message : most;
+    inbox = gathers ? operand : plan.route == Route::kMemory ? pollers : sums;
     handoff = gathers ? sums : operand;
     streams = v.kind == Kind::kForward ? gates + 1 : gates == 1 ? 4 : 13;
 
@@ -92,7 +96,8 @@ struct Layout {
   int held_fragments = 0, shared_fragments = 0;  // in registers, and in shared memory
 
   int message = 0;  // what a block receives for a tile at each step
-  int inbox = 0;    // a message with its padding
+  int pollers = 0;  // threads that fetch it from device memory
+  int inbox = 0;    // a message as it lies in shared memory
   int handoff = 0;  // what passes between the cell and the product inside a block
   int mailbox = 0;  // one message for all the blocks of a team, in device memory
   int streams = 0;  // pairs of numbers that a cell thread loads at each step
@@ -114,7 +119,7 @@ struct Arguments {
   Buffers in, out;
   void* mailboxes;  // all bits set
   Index groups, batch;
-  int steps, tiles, reverse;
+  int steps, reverse;
 };
 
 // The optional buffers that cost instructions at every step.
@@ -122,6 +127,7 @@ template <typename Visit>
 constexpr void ForEachOptional(Arguments& a, Visit visit) {
   visit(0, a.in.z), visit(1, a.in.q), visit(2, a.in.h), visit(3, a.in.c);
   visit(4, a.out.z), visit(5, a.out.q), visit(6, a.out.h), visit(7, a.out.c), visit(8, a.out.gates);
+  visit(9, a.flags);
 }
 
 // Of single_step.h. The values of h and c are their cotangents.

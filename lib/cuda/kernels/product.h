@@ -83,6 +83,7 @@ class Gather : public Product {
                     [=](int split, int output, int row_pair, const Packet& packet) {
                       parts[split * 2 * kLayout.outputs + SumsSlot(output, row_pair)] = packet;
                     });
+    exchange.Prefetch(message.Next());
     SyncBlock();
     if (!IsCellThread()) return;
 #pragma unroll
@@ -134,8 +135,9 @@ class Scatter : public Product {
 
   JAXRNN_INLINE void Finish(Message message, Pair (&dh)[4]) {
     const Packet* parts = exchange.Receive(message);
+    exchange.Prefetch(message.Next());
     if (IsCellThread())
-      dh[0] = AddParts<kLayout.blocks * kPlan.splits, kUnits>(parts, UnitInBlock());
+      dh[0] = AddParts<kLayout.inbox / (2 * kUnits), kUnits>(parts, UnitInBlock());
   }
 };
 

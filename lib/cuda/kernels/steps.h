@@ -130,14 +130,14 @@ class AdjointStep : public LinearStep {
     for (int gate = 0; gate < kGates; ++gate) {
       out.operand[gate] = ZeroIf(in.flags & kReset, Recurrent(out.terms)[gate]);
     }
-    AddSums(biases_, out.terms);
+    if (kTileCount == 1 || !in.is_padding) AddSums(biases_, out.terms);
     return out;
   }
 
   // The first tile's rows get the biases' cotangents for all the tiles.
   JAXRNN_INLINE void Close(const Arguments& a, const Job& job) {
 #pragma unroll 1
-    for (int tile = 0; tile < TileCount(a) && job.Has(tile); ++tile) {
+    for (int tile = 0; tile < kTileCount && job.Has(tile); ++tile) {
       StoreParts<F32, kGates>(a.out.b_z, job.EdgeRow(tile), biases_.z);
       if (kIsGru) StoreParts<F32, kGates>(a.out.b_q, job.EdgeRow(tile), biases_.q);
       ZeroSumsIf(true, biases_);

@@ -8,9 +8,16 @@ namespace jaxrnn::cuda {
 
 using TeamProduct = Choose<kOnward, Gather, Scatter>;
 
-JAXRNN_INLINE State& StateOf(int tile) {
-  return reinterpret_cast<State*>(TileMemory(tile))[ThreadIndex()];
-}
+// A cell thread's state for each tile. Registers cannot be indexed, so they serve only one.
+class States {
+ public:
+  JAXRNN_INLINE State& operator[](int tile) {
+    return kTileCount == 1 ? only_ : reinterpret_cast<State*>(TileMemory(tile))[ThreadIndex()];
+  }
+
+ private:
+  State only_{};
+};
 
 // An onward step starts from a product and an adjoint step ends in one. Either way a job sends
 // `steps` messages for each tile, numbered from `first`.
@@ -18,16 +25,17 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
                           TeamProduct& product) {
   Feed feed(a, job);
   Step step(a, job);
+  States states;
   product.matrix.LoadGroup(a, job.group());
 
 #pragma unroll 1
-  for (int tile = 0; tile < TileCount(a); ++tile) {
+  for (int tile = 0; tile < kTileCount; ++tile) {
     State state{};
     if (job.Has(tile)) {
       state = {LoadFloats(a.in.h_edge, job.EdgeRow(tile)),
                LoadFloats(a.in.c_edge, job.EdgeRow(tile))};
     }
-    if (IsCellThread()) StateOf(tile) = state;
+    if (IsCellThread()) states[tile] = state;
     if (kOnward) product.Begin({tile, first}, {state.h});
   }
 
@@ -36,7 +44,7 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
     Inputs inputs;
     State state;
     if (IsCellThread()) {
-      inputs = feed.Read(turn), state = StateOf(turn.tile);
+      inputs = feed.Read(turn), state = states[turn.tile];
       step.Prepare(inputs);
     }
     Pair sums[4] = {};
@@ -46,20 +54,20 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
     if (!kOnward || turn.step + 1 < a.steps) product.Begin({turn.tile, next}, outputs.operand);
     // The traffic to device memory overlaps the exchange.
     if (!IsCellThread()) continue;
-    StateOf(turn.tile) = state;
+    states[turn.tile] = state;
     if (job.Has(turn.tile)) StoreOutputs(a.out, turn.row, outputs);
     feed.Fetch();
   }
 
 #pragma unroll 1
-  for (int tile = 0; tile < TileCount(a); ++tile) {
+  for (int tile = 0; tile < kTileCount; ++tile) {
     Pair sums[4] = {};
     if (!kOnward) {
       product.Finish({tile, first + a.steps - 1}, sums);
       SyncBlock();  // in place of the one in `Begin`
     }
     if (!job.Has(tile)) continue;
-    const State state = {StateOf(tile).h + sums[0], StateOf(tile).c};
+    const State state = {states[tile].h + sums[0], states[tile].c};
     StoreParts<F32, 1>(a.out.h_edge, job.EdgeRow(tile), &state.h);
     if (kIsLstm) StoreParts<F32, 1>(a.out.c_edge, job.EdgeRow(tile), &state.c);
   }
@@ -75,8 +83,8 @@ JAXRNN_KERNEL(kThreads) jaxrnn_kernel(Arguments a) {
     }
   });
   if (kKind != Kind::kForward) Assume(a.states != nullptr && (kGates == 1 || a.gates != nullptr));
-  // Padding and absent flags are read as these zeros.
-  const int end = kLayout.tiles_at + TileCount(a) * kLayout.per_tile;
+  // Padding is read as these zeros.
+  const int end = kLayout.tiles_at + kTileCount * kLayout.per_tile;
 #pragma unroll 1
   for (int i = kLayout.handoffs_at + ThreadIndex(); i < end; i += kThreads) {
     SharedMemory()[i] = {};

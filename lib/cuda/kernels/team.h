@@ -10,6 +10,7 @@ constexpr Cell kCell = kPlan.variant.cell;
 constexpr Kind kKind = kPlan.variant.kind;
 constexpr Route kRoute = kPlan.route;
 constexpr int kHidden = kPlan.variant.hidden, kUnits = kPlan.units, kGates = GateCount(kCell);
+constexpr int kTileCount = kPlan.tiles;
 constexpr bool kOnward = kKind != Kind::kAdjoint;
 
 using Types = TypesOf<kPlan.variant.format, kKind>;
@@ -31,9 +32,6 @@ JAXRNN_INLINE bool IsCellThread() {
 JAXRNN_INLINE int RowInTile() { return unsigned(ThreadIndex()) / kUnits * 2 + (ThreadIndex() & 1); }
 JAXRNN_INLINE int UnitInBlock() { return unsigned(ThreadIndex()) % kUnits & ~1; }
 JAXRNN_INLINE int Unit() { return Rank() * kUnits + UnitInBlock(); }
-
-// A lone block has no exchange to hide.
-JAXRNN_INLINE int TileCount(const Arguments& a) { return kRoute == Route::kBlock ? 1 : a.tiles; }
 
 // A tile's part of shared memory: the cell threads' states, then any inboxes.
 JAXRNN_INLINE Packet* TileMemory(int tile) {

@@ -44,14 +44,19 @@ thread_local std::vector<ours::Context> contexts;
   fake::Lock lock(fake::mutex); \
   if (fake::Fails(__func__)) return kFailed
 
+// What may wait for the whole GPU, or take seconds, must be over before a program's first kernel.
+#define EMULATOR_ENTER_SLOW_CALL() \
+  EMULATOR_ENTER();                \
+  if (fake::is_executing) return kInvalid
+
 int Setting(const char* name, int usual) { return ledger[name] ? ledger[name] : usual; }
 
 ours::Context CurrentContext() { return reinterpret_cast<ours::Context>(ledger["device"] + 1); }
 bool HasContext() { return !contexts.empty() && contexts.back() == CurrentContext(); }
 
-// Every multiprocessor runs one block.
 int BlocksAtOnce(ours::Function function, size_t shared_bytes) {
-  return shared_bytes <= size_t(function->allowed_shared_bytes) ? ledger["multiprocessors"] : 0;
+  if (shared_bytes > size_t(function->allowed_shared_bytes)) return 0;
+  return ledger["multiprocessors"] * Setting("blocks per multiprocessor", 1);
 }
 
 int ClusterOf(const ours::LaunchConfig& config) {
@@ -142,13 +147,13 @@ EXPORT int cuCtxGetDevice(int* device) {
 }
 
 EXPORT int cuModuleLoadData(void** module, const char* image) {
-  EMULATOR_ENTER();
+  EMULATOR_ENTER_SLOW_CALL();
   *module = (dlopen)(image, RTLD_NOW | RTLD_LOCAL);
   return *module && HasContext() ? kOk : kInvalid;
 }
 
 EXPORT int cuModuleGetFunction(ours::Function* function, void* module, const char* name) {
-  EMULATOR_ENTER();
+  EMULATOR_ENTER_SLOW_CALL();
   if (!dlsym(module, name)) return kInvalid;
   *function = new CUfunc_st{reinterpret_cast<void (*)(const void*)>(dlsym(module, "entry")),
                             *static_cast<int*>(dlsym(module, "jaxrnn_threads")), ledger["device"]};
@@ -166,7 +171,7 @@ EXPORT int cuFuncSetAttribute(ours::Function function, ours::FunctionAttribute a
 EXPORT int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, ours::Function function, int,
                                                        size_t shared_bytes) {
   EMULATOR_ENTER();
-  return *blocks = BlocksAtOnce(function, shared_bytes) > 0, kOk;
+  return *blocks = BlocksAtOnce(function, shared_bytes) / ledger["multiprocessors"], kOk;
 }
 
 EXPORT int cuOccupancyMaxActiveClusters(int* clusters, ours::Function function,
@@ -198,6 +203,8 @@ EXPORT int cuLaunchKernelEx(const ours::LaunchConfig* config, ours::Function fun
          (launch.blocks % launch.cluster || !AllowsCluster(function, launch.cluster)))) {
       return kInvalid;
     }
+    if (!fake::Enqueue(config->stream)) return kInvalid;
+    ledger["blocks"] = launch.blocks;
     launch.seed = ledger["cuLaunchKernelEx"];
     ++ledger[launch.cluster ? "cluster" : launch.cooperative ? "memory" : "block"];
   }
@@ -243,7 +250,7 @@ EXPORT int nvrtcDestroyProgram(ours::Program* program) {
 }
 
 EXPORT int nvrtcCompileProgram(ours::Program program, int, const char* const*) {
-  EMULATOR_ENTER();
+  EMULATOR_ENTER_SLOW_CALL();
   return CompileForHost(*program) ? kOk : kFailed;
 }
 

@@ -118,12 +118,14 @@ XLA_FFI_Error* OnHost(XLA_FFI_CallFrame* real_frame) {
   XLA_FFI_CallFrame frame = *real_frame;
   frame.api = &api;
   jaxrnn::main_stream.reset();
+  fake::is_executing = false;
   if (target.initialize) {
     frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
     api.XLA_FFI_Stream_Get = GetStream<fake::MainStream>;
     if (XLA_FFI_Error* error = target.initialize(&frame)) return error;
   }
   frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
+  fake::is_executing = true;
   api.XLA_FFI_Stream_Get = GetStream<fake::OwnStream>;
   PrepareBuffers(frame);
   return target.handler(&frame);

@@ -16,6 +16,7 @@ struct Region {
 
 // The buffers and the scratch of the call that this thread is in.
 inline thread_local std::vector<Region> reachable;
+inline thread_local bool is_executing = false;  // past its initialize stage
 
 // Whether the main stream may still use the call's scratch for something else, and whether the
 // call's own stream may still use it. They matter only under the setting "side stream".
