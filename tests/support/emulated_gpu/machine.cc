@@ -1,5 +1,8 @@
+#undef _FORTIFY_SOURCE  // whose longjmp refuses to change stacks
+
 #include "machine.h"
 
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -62,9 +65,10 @@ struct Thread {
   int index;
   Block* block;
   Warp* warp;
-  ucontext_t context;
+  ucontext_t entry;
+  sigjmp_buf resumption;
   std::unique_ptr<char[]> stack;
-  bool done = false;
+  bool started = false, done = false;
   const long* watched = nullptr;
   long seen = 0;
   std::deque<std::vector<Copy>> copies{1};  // the last group is still open
@@ -85,13 +89,23 @@ struct Wave {
   std::vector<std::function<void()>> in_flight = {};
   long posts = 0;
   std::string error = {};
-  ucontext_t scheduler = {};
+  sigjmp_buf scheduler = {};
 };
 
 thread_local Wave* wave;
 thread_local Thread* self;
 
-void Yield() { swapcontext(&self->context, &wave->scheduler); }
+// A context only starts a fiber: `swapcontext` would make a system call at every switch.
+void Yield() {
+  if (!sigsetjmp(self->resumption, 0)) siglongjmp(wave->scheduler, 1);
+}
+
+void Resume() {
+  if (sigsetjmp(wave->scheduler, 0)) return;
+  if (self->started) siglongjmp(self->resumption, 1);
+  self->started = true;
+  setcontext(&self->entry);
+}
 
 void Require(bool holds, const char* otherwise) {
   if (holds) return;
@@ -141,6 +155,7 @@ void Start() {
   for (const auto& group : self->copies) Require(group.empty(), "an exit with a copy in flight");
   self->done = true;
   --self->block->running;
+  Yield();  // for good
 }
 
 void AddBlock(int index) {
@@ -155,10 +170,10 @@ void AddBlock(int index) {
     Thread& thread = wave->threads.emplace_back();
     thread.index = n, thread.block = &block, thread.warp = &wave->warps.back();
     thread.stack.reset(new char[kStackBytes]);
-    getcontext(&thread.context);
-    thread.context.uc_stack = {thread.stack.get(), 0, kStackBytes};
-    thread.context.uc_link = &wave->scheduler;
-    makecontext(&thread.context, Start, 0);
+    getcontext(&thread.entry);
+    thread.entry.uc_stack = {thread.stack.get(), 0, kStackBytes};
+    thread.entry.uc_link = nullptr;
+    makecontext(&thread.entry, Start, 0);
   }
 }
 
@@ -169,7 +184,7 @@ bool RunWarp(size_t warp) {
     again = false;
     for (int lane = 0; lane < 32 && wave->error.empty(); ++lane) {
       self = &wave->threads[32 * warp + lane];
-      if (self->CanRun()) again = true, swapcontext(&wave->scheduler, &self->context);
+      if (self->CanRun()) again = true, Resume();
     }
   }
   return moved;
