@@ -74,11 +74,11 @@ class Record:
 
 
 def describe(case: Case) -> str:
-    """All that a trial's case holds."""
+    """A trial's case, whose batch stands for those up to that size."""
     sizes, precision = case.sizes, case.precision
     parts = [f"{case.cell.name} {case.operation}", f"H={sizes.hidden}"]
     parts += [f"P={sizes.output}"] * ("w_proj" in case.variants)
-    parts += [f"B={case.batch}", f"T={case.steps}", str(case.dtype)]
+    parts += [f"B~{case.batch + (case.batch > 1)}", str(case.dtype)]
     if type(precision) is tuple:
         precision = "/".join(dict.fromkeys(side.name.lower() for side in precision))
     parts += [f"precision={precision}"] * (precision is not None)
@@ -89,6 +89,7 @@ def key_of(case: Case, device: Any, candidates: Iterable[Backend]) -> Key:
     """A record holds only where all of this is the same."""
     return {
         "case": describe(case),
+        "steps": str(case.steps),
         "device": device.device_kind,
         "multiprocessors": str(getattr(device, "core_count", "")),
         "jaxlib": jaxlib.__version__,

@@ -73,14 +73,14 @@ def _tune(case: Case, device: Any) -> bool:
         and case.operation in backend.operations
         and not (backend.unavailable() or backend.unsupported(case))
     ]
-    print(f"\n{records.describe(case)}", flush=True)
+    print(flush=True)
     folder = records.folder()
     try:
         with records.taking_turns(folder, patience=trials.TOTAL_SECONDS):
             record = trials.run(case, device, backends)
             stored = records.store(record, folder)
     except Inconclusive as reason:
-        print(f"  UNKNOWN: the trial {reason}", flush=True)
+        print(f"UNKNOWN: the trial of {records.describe(case)} {reason}", flush=True)
         return False
     trials.memory.known[case, device, tuple(backends)] = record
     print(dataclasses.replace(explain(case, ()), record=record), flush=True)

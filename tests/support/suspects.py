@@ -1,0 +1,91 @@
+"""A back end that needs a trial on the CPU, with a fault to order; and a user's process with it."""
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from cases import case
+
+from jaxrnn._backends import BACKENDS, Cpu
+
+CASE = case("tanh", steps=9)
+
+
+def _noise(y):
+    def draw():
+        return np.random.default_rng().uniform(-1e-6, 1e-6, y.shape).astype(y.dtype)
+
+    return jax.pure_callback(draw, jax.ShapeDtypeStruct(y.shape, y.dtype))
+
+
+def _moving(y):
+    """Zero, with the derivative of `y`."""
+    return y - jax.lax.stop_gradient(y)
+
+
+FAULTS = {
+    "none": lambda y: y,
+    "values": lambda y: y.at[-1, -1, -1].add(0.1),
+    "gradient": lambda y: y + 0.1 * _moving(y),
+    "second derivative": lambda y: y + 0.1 * _moving(y) ** 2,
+    "nan": lambda y: y.at[-1, -1, -1].set(jnp.nan),
+    "bits": lambda y: y + _noise(y),
+    "crash": lambda y: os.kill(os.getpid(), signal.SIGSEGV),
+    "hang": lambda y: time.sleep(1000),
+    "memory": lambda y: y + np.ones(2**50).sum(),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Suspect(Cpu):
+    name, needs_trial = "cuda", True
+
+    fault: str = "none"
+    version: str = "1.0"
+
+    def versions(self):
+        return self.version
+
+    def run_network(self, choice, stack):
+        y, state = super().run_network(choice, stack)
+        return FAULTS[self.fault](y), state
+
+
+class OtherSuspect(Suspect):
+    name = "cudnn"
+
+
+def counting_children(started):
+    """Stands in for `subprocess.Popen`."""
+
+    def start(*args, real=subprocess.Popen, **options):
+        started.append(real(*args, **options))
+        return started[-1]
+
+    return start
+
+
+def main():
+    if sys.argv[1:]:
+        jax.distributed.initialize(
+            sys.argv[1],
+            2,
+            int(sys.argv[2]),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=sys.argv[1],
+        )
+    del BACKENDS["cpu"]
+    BACKENDS["cuda"], children = Suspect(), []
+    subprocess.Popen = counting_children(children)
+    warnings.simplefilter("error", RuntimeWarning)
+    y, _ = CASE.rnn(CASE.x, CASE.state)
+    said = str(CASE.rnn.explain(CASE.x))
+    print(json.dumps({"y": y.tolist(), "children": len(children), "said": said}))
