@@ -341,7 +341,7 @@ def test_the_real_cuda_kernels_and_vendor_handlers_in_a_trial(
 
 
 def test_tune_reports_stores_and_fails_on_a_fault(capsys, monkeypatch):
-    assert jaxrnn.__main__.main(["tune", *"--hidden-size 5 --cell relu --lengths".split()]) == 0
+    assert jaxrnn.__main__.main(["tune", "--hidden-size=5", "--cell=relu", "--lengths"]) == 0
     report, (record,) = capsys.readouterr().out, stored()
     assert "relu network H=5 B~32 float32 precision=default lengths" in report
     assert f"{record['verdicts']['cpu']['error']:.1e}" in report and jax.__version__ in report
