@@ -54,9 +54,13 @@ _FORMATS = {
 @dataclasses.dataclass(frozen=True)
 class Cuda(SweepBackend):
     name = platform = "cuda"
-    needs_trial = True
+    needs_trial = keeps_adjoint_sums = True
 
     format: str = "f32"
+
+    @property
+    def factor_type(self) -> Any:
+        return _FORMATS[self.format].derivative
 
     def unavailable(self) -> str | None:
         if not local_devices(self.platform):
@@ -133,21 +137,16 @@ def _with_biases(given: Pass) -> Pass:
 
 
 def _with_products(sweep: Sweep, format: str, primals: Arrays, linear: Arrays) -> Arrays:
-    types, kernel = _FORMATS[format], functools.partial(_kernel, sweep, format, primals)
+    kernel = functools.partial(_kernel, sweep, format)
     if sweep.kind == "forward":
-        factors = cast(pick(primals, ("x", "w_ih", "w_hh")), types.value)
-        project = per_group(functools.partial(linearised.projections, sweep))
-        inputs = pick(primals, ("b_z", "b_q", "h0", "c0")) | project(factors, pick(factors, ("x",)))
-        return cast(kernel(inputs, sweep.results), jnp.float32)
+        on_values = dataclasses.replace(sweep, factor_type=_FORMATS[format].value)
+        project = per_group(functools.partial(linearised.projections, on_values))
+        inputs = pick(primals, ("b_z", "b_q", "h0", "c0")) | project(primals, pick(primals, ("x",)))
+        return kernel(primals, inputs, sweep.results)
 
     # The adjoint kernel sums the biases' cotangents on its way.
     outside = (PARAMETERS - _BIASES if sweep.kind == "adjoint" else PARAMETERS) | {"x"}
-    factors = cast(pick(primals, ("x", "w_ih", "w_hh", "h", "h0")), types.derivative)
-    terms = cast(pick(linear, sorted(outside | {"z", "q"})), types.derivative)
-    results = linearised.project_outside(
-        sweep, outside, lambda _, *rest: kernel(*rest), primals | factors, linear | terms
-    )
-    return cast(results, jnp.float32)
+    return linearised.project_outside(sweep, outside, kernel, primals, linear)
 
 
 def _kernel(
@@ -181,7 +180,7 @@ def _kernel(
     )
     return {
         name: array.sum(range(rank, array.ndim - 1)) if name in _BIASES else array
-        for name, array in zip(results, arrays, strict=True)
+        for name, array in zip(results, cast(arrays, jnp.float32), strict=True)
     }
 
 

@@ -93,7 +93,12 @@ class SweepBackend(Backend):
             primals["flags"] = given.flags
         finals = [name if stack.all_states else f"{name}_last" for name in cell.states]
         sweep = Sweep(
-            kind="forward", cell=cell, choice=choice, reverse=reverse, precision=stack.precision
+            kind="forward",
+            cell=cell,
+            choice=choice,
+            reverse=reverse,
+            precision=stack.precision,
+            factor_type=self.factor_type,
         )
         results = sweep.bind(primals, {}, ["h", *finals])
         return results["h"], tuple(results[name] for name in finals)

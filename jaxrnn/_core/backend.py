@@ -49,11 +49,17 @@ class Backend(abc.ABC):
     operations: ClassVar[tuple[str, ...]]
     needs_trial: ClassVar[bool] = False  # before `implementation=None` may take it
     is_vendor: ClassVar[bool] = False  # serves only values and first-order reverse mode
+    keeps_adjoint_sums: ClassVar[bool] = False  # for a second derivative, which else derives them
 
     @property
     def label(self) -> str:
         """Tells its `candidates` apart."""
         return self.name
+
+    @property
+    def factor_type(self) -> Any:
+        """What the factors of a derivative's products may be narrowed to, if anything."""
+        return None
 
     def unavailable(self) -> str | None:
         """What is missing on this machine. Lowering needs nothing where there is no device."""

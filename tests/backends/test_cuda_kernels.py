@@ -117,7 +117,12 @@ def test_widths_at_the_edges(cell, hidden, grade, model, plan, gpu, take):
 
 @pytest.mark.parametrize(
     "cell, route, grade",
-    [("lstm", "cluster", "highest"), ("gru", "memory", "highest"), ("lstm", "block", "bfloat16")],
+    [
+        ("lstm", "cluster", "highest"),
+        ("gru", "memory", "highest"),
+        ("lstm", "block", "bfloat16"),
+        ("gru", "block", "float16"),
+    ],
 )
 def test_second_derivatives_have_no_loop(cell, route, grade, gpu, take):
     take(route)
@@ -200,6 +205,25 @@ def test_tiny_and_huge_cotangents_keep_their_range(dtype, take):
     got = pulled(tuple(part * scales for part in plain))
     assert np.abs(pulled(plain)).min() > 0
     assert_close([part / scales for part in got], pulled(plain), 0)
+
+
+def test_float16_second_derivatives_keep_their_range(take):
+    """Moving the weights multiplies the cotangents of the sums outside any kernel."""
+    take("block")
+    c = case("gru", steps=4, hidden=WIDTHS["block"], dtype="float16")
+    state, direction = cast(c.state, "float32"), random_like(c.rnn)
+    scales = np.float32([1, 2.0**-60, 2.0**60])[None, :, None]
+
+    @jax.jit
+    def moved(cotangent):
+        def pulled(rnn):
+            return jax.vjp(lambda s: rnn(c.x, s, implementation="cuda")[1], state)[1](cotangent)[0]
+
+        return jax.jvp(pulled, (c.rnn,), (direction,))[1]
+
+    plain = random_like(state)
+    assert np.abs(moved(plain)).min() > 0
+    assert_close(moved(plain * scales) / scales, moved(plain), 0)
 
 
 def test_a_float32_state_streams_bfloat16_without_loss(take):

@@ -35,8 +35,7 @@ def previous_states(sweep: Sweep, arrays: Arrays, flags: jax.Array | None, bits:
 
 def projections(sweep: Sweep, primals: Arrays, linear: Arrays) -> Arrays:
     """What the tangents of `x` and of the parameters add to the sums."""
-    dot = functools.partial(jnp.matmul, precision=sweep.precision)
-    sums, terms = sweep.cell.sums, []
+    dot, sums, terms = sweep.dot, sweep.cell.sums, []
     if "x" in linear:
         terms.append({sums[0]: dot(linear["x"], primals["w_ih"])})
     if "w_ih" in linear:
@@ -61,7 +60,7 @@ def right_hand_side(sweep: Sweep, primals: Arrays, solution: Arrays, linear: Arr
         for name, tangent in cell.tangent(v, d).items()
     }
     h_prev = where_flagged(flags, SKIP, 0, d["h_prev"])
-    recurrent = {cell.sums[-1]: jnp.matmul(h_prev, primals["w_hh"], precision=sweep.precision)}
+    recurrent = {cell.sums[-1]: sweep.dot(h_prev, primals["w_hh"])}
     return add(states, recurrent, projections(sweep, primals, pick(linear, ("x", "w_ih", "w_hh"))))
 
 

@@ -20,9 +20,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
-from jaxrnn._core.arrays import Arrays
+from jaxrnn._core.arrays import Arrays, cast
 from jaxrnn._core.mesh import vary_alike
 from jaxrnn._ops.primitive import (
     COTANGENT,
@@ -44,7 +45,13 @@ class Sweep(NamedCall):
 
     reverse: bool
     precision: Any
+    factor_type: Any  # that of the back end for which it is being traced, or lowered
     partitioned: bool = False  # set while lowering, once the batch has been cut into groups
+
+    def dot(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        """The result passes through `factor_type` too, so that the transposes are as narrow."""
+        factors = cast((left, right), self.factor_type or left.dtype)
+        return jnp.matmul(*factors, precision=self.precision).astype(left.dtype)
 
     def bind(self, primals: Arrays, linear: Arrays, results: Iterable[str]) -> Arrays:
         """Runs a sweep like this one, on other operands and for other results."""
@@ -105,7 +112,9 @@ def _result_types(*operands: Any, call: Sweep) -> list[Any]:
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, call: Sweep) -> Any:
-    return call.choice.on(platform, context).lower_sweep(call, platform, context, *operands)
+    backend = call.choice.on(platform, context)
+    sweep = dataclasses.replace(call, factor_type=backend.factor_type)
+    return backend.lower_sweep(sweep, platform, context, *operands)
 
 
 sweep_p = new_primitive("jaxrnn_sweep", _result_types)

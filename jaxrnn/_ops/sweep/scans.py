@@ -43,7 +43,7 @@ def _forward(
     def step(state: Arrays, now: Arrays) -> Arrays:
         flags = now.get("flags")
         previous = {f"{s}_prev": where_flagged(flags, RESET, 0, state[s]) for s in cell.states}
-        recurrent = _dot(sweep, previous["h_prev"], primals["w_hh"])
+        recurrent = sweep.dot(previous["h_prev"], primals["w_hh"])
         if "b_q" in primals:
             recurrent += lax.broadcast_to_rank(primals["b_q"], recurrent.ndim)
         new = cell.forward(add(pick(now, cell.sums), {cell.sums[-1]: recurrent}) | previous)
@@ -62,7 +62,7 @@ def _tangent(
         v, injected = now
         flags = v.get("flags")
         previous = {f"{s}_prev": where_flagged(flags, RESET, 0, state[s]) for s in cell.states}
-        recurrent = _dot(sweep, previous["h_prev"], primals["w_hh"])
+        recurrent = sweep.dot(previous["h_prev"], primals["w_hh"])
         sums = add(pick(injected, cell.sums), {cell.sums[-1]: recurrent})
         sums = {
             name: where_flagged(flags, SKIP, 0, sums.get(name, jnp.zeros_like(recurrent)))
@@ -87,7 +87,7 @@ def _adjoint(
         state = add(later, pick(injected, cell.states))
         d = add(cell.adjoint(v, state), pick(injected, cell.sums))
         sums = {name: where_flagged(flags, SKIP, 0, d[name]) for name in cell.sums}
-        d = add(d, {"h_prev": _dot(sweep, sums[cell.sums[-1]], primals["w_hh"].T)})
+        d = add(d, {"h_prev": sweep.dot(sums[cell.sums[-1]], primals["w_hh"].T)})
         earlier = {
             s: where_flagged(flags, SKIP, state[s], where_flagged(flags, RESET, 0, d[f"{s}_prev"]))
             for s in cell.states
@@ -98,10 +98,6 @@ def _adjoint(
     steps = _per_step(sweep, primals, linear)
     first, sequences = loop(step, last, steps)
     return pick(sequences | {f"{s}0": first[s] for s in cell.states}, results)
-
-
-def _dot(sweep: Sweep, left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.matmul(left, right, precision=sweep.precision)
 
 
 def _per_step(sweep: Sweep, primals: Arrays, linear: Arrays) -> tuple[Arrays, Arrays]:

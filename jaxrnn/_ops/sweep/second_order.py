@@ -49,10 +49,12 @@ def unknowns(sweep: Sweep) -> tuple[str, ...]:
     """What the derivative of a linear sweep needs of its solution.
 
     An adjoint's sums are large, and follow from its states unless something was added to them.
+    They are kept all the same for a back end that writes them anyway, for its products.
     """
     cell = sweep.cell
     derivable = sweep.kind == "adjoint" and not set(cell.sums) & set(sweep.linear)
-    return cell.states if derivable else cell.sums + cell.states
+    derived = derivable and not sweep.choice.best.keeps_adjoint_sums
+    return cell.states if derived else cell.sums + cell.states
 
 
 def residuals_read(sweep: Sweep, names: Iterable[str]) -> set[str]:
