@@ -21,8 +21,8 @@ kernels: $(VENV)/extra-test
 sanitize: $(VENV)/extra-test
 	PYTHON=$(BIN)/python .ci/sanitize $(ARGS)
 
-docs: $(VENV)/extra-flax $(VENV)/extra-haiku
-	$(BIN)/python -m docs.make_api
+docs: $(VENV)/extra-docs
+	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning docs build/docs
 
 # Leaves the executed copies, with their plots, in build/notebooks.
 notebooks: $(VENV)/extra-notebooks $(VENV)/data

@@ -6,4 +6,5 @@ class UnsupportedError(NotImplementedError):
 
     @classmethod
     def naming(cls, implementation: str, reason: str) -> "UnsupportedError":
+        """:meta private:"""
         return cls(f"implementation={implementation!r} cannot serve this call: {reason}")

@@ -257,7 +257,7 @@ class Network:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class LSTM(Network):
-    """A stack of long short-term memory layers.
+    """A stack of long short-term memory layers::
 
         i, f, g, o = split(x @ w_ih + b_ih + h @ w_hh + b_hh)
         c = σ(f) * c + σ(i) * tanh(g)
@@ -319,7 +319,7 @@ class LSTM(Network):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class GRU(Network):
-    """A stack of gated recurrent unit layers.
+    """A stack of gated recurrent unit layers::
 
         x_r, x_z, x_n = split(x @ w_ih + b_ih)
         h_r, h_z, h_n = split(h @ w_hh + b_hh)

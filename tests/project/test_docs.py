@@ -1,51 +1,72 @@
-"""The manual's examples and the docstrings' run, and the API reference is current."""
+"""The manual's examples and the docstrings' run, and it names what exists."""
 
 import doctest
+import importlib
+import inspect
+import pkgutil
 import re
 from pathlib import Path
 
 import pytest
 
-from docs import make_api
+import jaxrnn
 
 ROOT = Path(__file__).parents[2]
-NEEDS_A_GPU = re.compile(r'implementation="(cuda|cudnn|miopen)"')
-
-
-def examples(page, language):
-    blocks = re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    return [block for block in blocks if not NEEDS_A_GPU.search(block)]
-
-
 PAGES = {
-    page.name: blocks
+    str(page.relative_to(ROOT)): page.read_text("utf-8")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := examples(page, "python"))
 }
+# The pages for contributors show fragments of the package's own code.
+FRAGMENTS = ("docs/adding.md", "docs/architecture.md")
+
+
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
+
+
+def public_modules():
+    names = [entry.name for entry in pkgutil.iter_modules(jaxrnn.__path__)]
+    modules = [importlib.import_module(f"jaxrnn.{n}") for n in names if not n.startswith("_")]
+    return [module for module in (jaxrnn, *modules) if hasattr(module, "__all__")]
+
+
+def public_objects():
+    """Each name in an `__all__`, and the methods that we wrote for each class."""
+    for module in public_modules():
+        for name in module.__all__:
+            thing = getattr(module, name)
+            yield f"{module.__name__}.{name}", thing
+            for own, method in inspect.getmembers(thing, inspect.isroutine):
+                is_public = own == "__call__" or not own.startswith("_")
+                is_ours = (getattr(method, "__module__", None) or "").startswith("jaxrnn")
+                if inspect.isclass(thing) and is_public and is_ours:
+                    yield f"{module.__name__}.{name}.{own}", method
 
 
 @pytest.mark.usefixtures("lenient_promotion")
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p not in FRAGMENTS])
 def test_the_examples_run(page):
-    names = {}
-    exec("\n".join(PAGES[page]), names)
-    assert abs(names["y"]).max() > 0
+    exec(compile(examples(page), page, "exec"), {"__name__": __name__})
 
 
 @pytest.mark.usefixtures("lenient_promotion")
 def test_the_docstrings_examples_run():
     start, runner = {}, doctest.DocTestRunner(verbose=False)
-    exec(make_api.EXAMPLES_START, start)
-    for block in examples(make_api.PAGE, "pycon"):
-        runner.run(doctest.DocTestParser().get_doctest(block, start, "api.md", None, None))
+    exec(examples("docs/api.md"), start)
+    for name, thing in public_objects():
+        runner.run(doctest.DocTestParser().get_doctest(thing.__doc__ or "", start, name, None, 0))
     assert runner.tries > 0 == runner.failures
 
 
-def test_the_api_reference_is_current():
-    assert make_api.PAGE.read_text("utf-8") == make_api.page(), "run `make docs`"
+def test_every_public_name_is_in_the_reference():
+    """`automodule` lists a module's `__all__`, but drops in silence what has no docstring."""
+    listed = re.findall(r"^\.\. automodule:: (\S+)\n```", PAGES["docs/api.md"], re.MULTILINE)
+    assert sorted(listed) == sorted(module.__name__ for module in public_modules())
+    assert [name for name, thing in public_objects() if not thing.__doc__] == []
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page, text in PAGES.items():
+        prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+        for target in re.findall(r"\]\(([\w./-]+)[#)]", prose):
+            assert ((ROOT / page).parent / target).exists(), f"{page} links to {target}"
