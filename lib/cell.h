@@ -12,7 +12,7 @@ struct CellTraits {
   bool has_c;        // the state is (h, c), not h alone
   bool has_q;        // q stays apart; otherwise it is added to z, and there is no q or b_q
   bool reads_c;      // the one state that its derivatives read is c, not h
-  bool has_steps;    // there are targets for a single step
+  bool has_steps;    // there are targets for a single step, which is given only that state
 
   constexpr int state_parts() const { return has_c ? 2 : 1; }
 };

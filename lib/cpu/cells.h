@@ -1,4 +1,4 @@
-// Each cell's step and its two linearisations, as in jaxrnn/_algebra.py. Only for kernels.cc.
+// Each cell's arithmetic on one row of `n` units. Only for kernels.cc.
 #pragma once
 
 #include "cpu/activations.h"
@@ -26,8 +26,12 @@ void Add(const T* term, T* sum, int64_t count) {
   Elementwise<T>(count, [=](auto at) { at.Set(sum, at[sum] + at[term]); });
 }
 
+// One for each row of cell.h, with the functions that `CellKernels` describes.
+template <Cell cell, typename T>
+struct Algebra;
+
 template <typename T>
-struct Lstm {
+struct Algebra<Cell::kLstm, T> {
   // tanh(c_now): as it was kept, or else computed into `room`.
   static const T* Squashed(const Row<T>& row, T* room, int64_t n) {
     if (row.squashed) return row.squashed;
@@ -111,7 +115,7 @@ struct Lstm {
 };
 
 template <typename T>
-struct Gru {
+struct Algebra<Cell::kGru, T> {
   JAXRNN_FLATTEN static void Forward(const Row<T>& row, int64_t n) {
     T *const z = row.z, *const q = row.q, *const h = row.h, *const saved = row.gates_out;
     T* const gates = saved ? saved : z;
@@ -247,6 +251,12 @@ struct Simple {
     });
   }
 };
+
+template <typename T>
+struct Algebra<Cell::kTanh, T> : Simple<T, TanhUnit> {};
+
+template <typename T>
+struct Algebra<Cell::kRelu, T> : Simple<T, ReluUnit> {};
 
 }  // namespace
 }  // namespace jaxrnn::cpu

@@ -114,7 +114,13 @@ ffi::Error CheckShapes(Cell cell, Kind kind, const Buffers& buffers, Sizes& n) {
   const Shape groups(w_hh.begin(), w_hh.end() - 2);
   const Shape batch(x.begin() + groups.size() + 1, x.end() - 1);
   const int64_t hidden = w_hh[groups.size()];
-  n = {1, x[groups.size()], 1, x.back(), hidden, GateCount(cell) * hidden};
+  n = {1,
+       x[groups.size()],
+       1,
+       x.back(),
+       hidden,
+       GateCount(cell) * hidden,
+       TraitsOf(cell).saved * hidden};
   for (int64_t size : groups) n.groups *= size;
   for (int64_t size : batch) n.batch *= size;
   if (n.hidden == 0) return Invalid("w_hh must have at least one row");

@@ -9,18 +9,13 @@
 namespace jaxrnn::cpu {
 namespace {
 
-template <typename T, typename Algebra>
-constexpr CellKernels<T> kCell = {Algebra::Forward, Algebra::Tangent, Algebra::Adjoint,
-                                  Algebra::PullGates, Algebra::Curve};
+template <typename T, typename A>
+constexpr CellKernels<T> kCell = {A::Forward, A::Tangent, A::Adjoint, A::PullGates, A::Curve};
 
-// The cells are in the order of `Cell`.
+#define JAXRNN_CELL(cell, ...) kCell<T, Algebra<Cell::cell, T>>,
 template <typename T>
-constexpr Kernels<T> kKernels = {kLanes<T>,
-                                 Multiply<T>,
-                                 Pack<T>,
-                                 Add<T>,
-                                 {kCell<T, Lstm<T>>, kCell<T, Gru<T>>,
-                                  kCell<T, Simple<T, TanhUnit>>, kCell<T, Simple<T, ReluUnit>>}};
+constexpr Kernels<T> kKernels = {
+    kLanes<T>, Multiply<T>, Pack<T>, Add<T>, {JAXRNN_CELLS(JAXRNN_CELL)}};
 
 template <typename Format>
 constexpr Conversion kConversion = {Widen<Format>, Round<Format>};

@@ -49,7 +49,7 @@ struct Product {
   Order order = Order::kAny;
 };
 
-// One batch row at one step. jaxrnn/_algebra.py explains the names.
+// One batch row at one step. handlers.cc explains the names.
 template <typename T>
 struct Row {
   // Forward: the values themselves. Tangent and adjoint: their tangents or cotangents.
@@ -67,7 +67,8 @@ struct Row {
   const T* h_prev;
   const T* c_prev;
 
-  // An LSTM's tanh(c_now). Where there is room, forward keeps it, and the others read it.
+  // tanh(c_now), if the cell uses it. Where there is room, forward keeps it, and the others read
+  // it.
   T* squashed = nullptr;
 };
 
@@ -77,7 +78,7 @@ template <typename T>
 struct Curvature {
   const T* bar_h;
   const T* bar_c;
-  // Results. The state is the one whose value the linear map reads: c for an LSTM, or else h.
+  // Results. The state is the one whose value the linear map reads: see `CellTraits::reads_c`.
   T* gates;
   T* state_now;
   T* state_prev;

@@ -13,6 +13,13 @@ namespace {
 
 using B = StepBuffers;
 
+// Of any cell's z, q or gates, in multiples of the hidden size.
+constexpr int kWidest = [] {
+  int widest = 0;
+  for (const CellTraits& cell : kCellTraits) widest = std::max({widest, cell.gates, cell.saved});
+  return widest;
+}();
+
 template <typename T>
 class Tile {
  public:
@@ -24,7 +31,7 @@ class Tile {
         cell_(kernels.cells[static_cast<int>(step.cell)]),
         add_(kernels.add),
         narrow_(narrow),
-        lstm_(step.cell == Cell::kLstm) {}
+        traits_(TraitsOf(step.cell)) {}
 
   // Every operand is read before any result is written, so that they may share memory.
   void Run(int64_t first) {
@@ -36,7 +43,7 @@ class Tile {
     row.h = h_;
     row.c = c_;
     Read(s_.values, B::kZ, z_);
-    if (!lstm_) Read(s_.values, B::kQ, q_);
+    if (traits_.has_q) Read(s_.values, B::kQ, q_);
     Read(s_.values, B::kPrev, Carried(row));
     if (s_.linear) return RunLinear(row);
     cell_.forward(row, n_);
@@ -48,7 +55,7 @@ class Tile {
   using Operands = std::array<const void*, B::kNameCount>;
 
   // The state that a step reads besides its sums.
-  T* Carried(const Row<T>& row) const { return lstm_ ? row.c : row.h; }
+  T* Carried(const Row<T>& row) const { return traits_.reads_c ? row.c : row.h; }
 
   template <typename Buffers>
   static bool HasInput(const Buffers& buffers) {
@@ -66,6 +73,7 @@ class Tile {
     row.squashed = squashed_;
     cell_.forward(row, n_);
     row.h_prev = row.c_prev = prev_;
+    row.h_now = h_;
     row.c_now = c_;
     // From here on z_ and q_ hold tangents, and then cotangents.
     row.h = dh_;
@@ -75,7 +83,7 @@ class Tile {
     const bool curves = pulls && HasInput(s_.ports) && HasOutput(s_.bars);
     if (pushes || curves) {
       Read(s_.ports, B::kZ, z_);
-      if (!lstm_) Read(s_.ports, B::kQ, q_);
+      if (traits_.has_q) Read(s_.ports, B::kQ, q_);
       Read(s_.ports, B::kPrev, Carried(row));
     }
     if (curves) {
@@ -97,7 +105,7 @@ class Tile {
     if (curves) add_(curved_now_, Carried(row), n_);
     cell_.adjoint(row, n_);
     if (curves) {
-      cell_.pull_gates(row, curved_gates_, n_);
+      if (traits_.saved) cell_.pull_gates(row, curved_gates_, n_);
       add_(curved_prev_, Carried(row), n_);
     }
     Write(B::kZ, z_);
@@ -134,7 +142,7 @@ class Tile {
 
   void ReadStates(const Operands& operands, T* h, T* c) const {
     Read(operands, B::kH, h);
-    if (lstm_) Read(operands, B::kC, c);
+    if (traits_.has_c) Read(operands, B::kC, c);
   }
 
   void Write(int name, const T* from) const {
@@ -152,15 +160,15 @@ class Tile {
   const CellKernels<T>& cell_;
   void (*const add_)(const T* term, T* sum, int64_t count);
   const Conversion* const narrow_;
-  const bool lstm_;
+  const CellTraits traits_;
   int64_t first_ = 0;
   int64_t n_ = 0;
 
-  alignas(kCacheLine) T z_[4 * kUnits];
-  T q_[3 * kUnits], h_[kUnits], c_[kUnits];
-  T prev_[kUnits], gates_[4 * kUnits], squashed_[kUnits];
+  alignas(kCacheLine) T z_[kWidest * kUnits];
+  T q_[kWidest * kUnits], h_[kUnits], c_[kUnits];
+  T prev_[kUnits], gates_[kWidest * kUnits], squashed_[kUnits];
   T dh_[kUnits], dc_[kUnits], cotangent_h_[kUnits], cotangent_c_[kUnits];
-  T curved_gates_[4 * kUnits], curved_now_[kUnits], curved_prev_[kUnits];
+  T curved_gates_[kWidest * kUnits], curved_now_[kUnits], curved_prev_[kUnits];
 };
 
 template <typename T>

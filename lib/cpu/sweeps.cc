@@ -24,11 +24,12 @@ class Pass {
   Pass(const Sweep<T>& sweep, const Kernels<T>& kernels, Team& team)
       : s_(sweep),
         n_(sweep.sizes),
+        traits_(TraitsOf(sweep.cell)),
         kernels_(kernels),
         team_(team),
         adjoint_(s_.kind == Kind::kAdjoint),
         plan_(n_, adjoint_, sizeof(T), team.size()),
-        q_offset_(s_.cell == Cell::kGru ? n_.columns : 0),
+        q_offset_(traits_.has_q ? n_.columns : 0),
         chunk_rows_(plan_.chunk_steps * n_.batch),
         buffered_rows_(std::min<int64_t>(2, plan_.chunks) * chunk_rows_),
         w_ih_(Prepare(
@@ -36,10 +37,10 @@ class Pass {
         w_hh_(Prepare(kWhh, plan_.packs_w_hh)),
         sums_(buffered_rows_, q_offset_ + n_.columns),
         h_prev_(buffered_rows_, s_.results[kWhh] || s_.moved[kWhh] ? n_.hidden : 0),
-        curvature_(n_.batch, s_.bars[kH] ? 6 * n_.hidden : 0),
+        curvature_(n_.batch, s_.bars[kH] ? 2 * n_.hidden + n_.saved : 0),
         bar_sums_(buffered_rows_, s_.bars[kH] ? q_offset_ + n_.columns : 0),
         h_(n_.batch, n_.hidden),
-        c_(n_.batch, s_.cell == Cell::kLstm ? n_.hidden : 0),
+        c_(n_.batch, traits_.has_c ? n_.hidden : 0),
         zeros_(1, n_.hidden) {
     std::fill_n(zeros_[0], n_.hidden, T(0));
   }
@@ -292,7 +293,7 @@ class Pass {
 
   void WriteCurvature(Step step, int64_t b, const Row<T>& row) const {
     const int64_t at = step.row + b;
-    const auto [state, boundary] = s_.cell == Cell::kLstm ? std::pair(kC, kC0) : std::pair(kH, kH0);
+    const auto [state, boundary] = traits_.reads_c ? std::pair(kC, kC0) : std::pair(kH, kH0);
     T *const gates = RowOf(s_.moved[kGates], kGates, at), *const spare = curvature_[b];
     T* const now = RowOf(s_.moved[state], state, at);
     Assign(h_prev_[step.buffered + b], Flags(at) ? nullptr : row.h, n_.hidden);
@@ -340,6 +341,7 @@ class Pass {
 
   const Sweep<T>& s_;
   const Sizes n_;
+  const CellTraits traits_;
   const Kernels<T>& kernels_;
   Team& team_;
   const bool adjoint_;

@@ -36,12 +36,13 @@ struct Sizes {
   int64_t batch;
   int64_t inputs;
   int64_t hidden;
-  int64_t columns;  // gates * hidden
+  int64_t columns;  // of z and q
+  int64_t saved;    // the columns of `gates`
 
   // The last axis of a buffer.
   int64_t Width(Name name) const {
     if (name == kX) return inputs;
-    if (name == kGates) return 4 * hidden;
+    if (name == kGates) return saved;
     return name < kGates ? columns : hidden;
   }
 

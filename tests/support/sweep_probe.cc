@@ -69,7 +69,7 @@ bool RunSweep(int64_t groups) {
   Sweep<float> sweep{};
   sweep.kind = Kind::kForward;
   sweep.cell = Cell::kTanh;
-  sweep.sizes = {groups, /*steps=*/20, /*batch=*/16, /*inputs=*/128, /*hidden=*/128, 128};
+  sweep.sizes = {groups, /*steps=*/20, /*batch=*/16, /*inputs=*/128, /*hidden=*/128, 128, 0};
   for (Name name : {kWih, kWhh, kX, kH0}) sweep.values[name] = sweep.ports[name] = kZeros;
 
   std::thread helpers[2];
