@@ -5,7 +5,7 @@
 #include "cpu/handlers.h"
 #include "cpu/instruction_sets.h"
 #include "cuda/handlers.h"
-#include "ffi/registration.h"
+#include "ffi/binding.h"
 #include "runtime/scratch.h"
 #include "vendor/handlers.h"
 

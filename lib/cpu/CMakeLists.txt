@@ -1,5 +1,5 @@
 target_sources(_jaxrnn PRIVATE
-  handlers.cc instruction_sets.cc step_handlers.cc steps.cc sweeps.cc)
+  handlers.cc instruction_sets.cc steps.cc sweeps.cc)
 
 # Compiles the one kernel source for one vector width and register count.
 function(add_kernels name vector_bytes registers)

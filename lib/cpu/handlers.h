@@ -1,10 +1,11 @@
 #pragma once
 
-#include "ffi/registration.h"
+#include "ffi/binding.h"
 
 namespace jaxrnn::cpu {
 
-// jaxrnn_{lstm,gru,tanh,relu}_{forward,tangent,adjoint}_v1, and those of step_handlers.h.
+// For each cell of cell.h, jaxrnn_CELL_{forward,tangent,adjoint}_v1, and if it has single steps,
+// jaxrnn_CELL_step_{forward,linear}_v1.
 Registrations Handlers();
 
 }  // namespace jaxrnn::cpu

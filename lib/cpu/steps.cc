@@ -42,9 +42,9 @@ class Tile {
     row.q = q_;
     row.h = h_;
     row.c = c_;
-    Read(s_.values, B::kZ, z_);
-    if (traits_.has_q) Read(s_.values, B::kQ, q_);
-    Read(s_.values, B::kPrev, Carried(row));
+    Read(s_.residuals, B::kZ, z_);
+    if (traits_.has_q) Read(s_.residuals, B::kQ, q_);
+    Read(s_.residuals, B::kPrev, Carried(row));
     if (s_.linear) return RunLinear(row);
     cell_.forward(row, n_);
     Write(B::kH, h_);
@@ -80,14 +80,14 @@ class Tile {
     row.c = dc_;
 
     const bool pulls = HasInput(s_.results), pushes = HasOutput(s_.results);
-    const bool curves = pulls && HasInput(s_.ports) && HasOutput(s_.bars);
+    const bool curves = pulls && HasInput(s_.inputs) && HasOutput(s_.cotangents);
     if (pushes || curves) {
-      Read(s_.ports, B::kZ, z_);
-      if (traits_.has_q) Read(s_.ports, B::kQ, q_);
-      Read(s_.ports, B::kPrev, Carried(row));
+      Read(s_.inputs, B::kZ, z_);
+      if (traits_.has_q) Read(s_.inputs, B::kQ, q_);
+      Read(s_.inputs, B::kPrev, Carried(row));
     }
     if (curves) {
-      ReadStates(s_.bars, cotangent_h_, cotangent_c_);
+      ReadStates(s_.cotangents, cotangent_h_, cotangent_c_);
       cell_.curvature(row, {cotangent_h_, cotangent_c_, curved_gates_, curved_now_, curved_prev_},
                       n_);
     }
@@ -97,11 +97,11 @@ class Tile {
     Write(B::kC, dc_);
   }
 
-  // Takes the ports' cotangents, and the curvature's, back to the step's inputs.
+  // Takes the given cotangents, and the curvature's, back to the step's inputs.
   void Pull(Row<T> row, bool curves) {
     row.h = cotangent_h_;
     row.c = cotangent_c_;
-    ReadStates(s_.ports, row.h, row.c);
+    ReadStates(s_.inputs, row.h, row.c);
     if (curves) add_(curved_now_, Carried(row), n_);
     cell_.adjoint(row, n_);
     if (curves) {
@@ -195,10 +195,10 @@ void RunTiles(const StepBuffers& step, const Kernels<T>& kernels, const Conversi
 
 void RunStep(const StepBuffers& step, const KernelTable& kernels, int64_t threads,
              const Scheduler& schedule) {
-  if (step.type == xla::ffi::F64) return RunTiles(step, kernels.f64, nullptr, threads, schedule);
-  const Conversion* const narrow = step.type == xla::ffi::BF16  ? &kernels.bf16
-                                   : step.type == xla::ffi::F16 ? &kernels.f16
-                                                                : nullptr;
+  if (step.type == ffi::F64) return RunTiles(step, kernels.f64, nullptr, threads, schedule);
+  const Conversion* const narrow = step.type == ffi::BF16  ? &kernels.bf16
+                                   : step.type == ffi::F16 ? &kernels.f16
+                                                           : nullptr;
   RunTiles(step, kernels.f32, narrow, threads, schedule);
 }
 

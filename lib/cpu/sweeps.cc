@@ -32,13 +32,13 @@ class Pass {
         q_offset_(traits_.has_q ? n_.columns : 0),
         chunk_rows_(plan_.chunk_steps * n_.batch),
         buffered_rows_(std::min<int64_t>(2, plan_.chunks) * chunk_rows_),
-        w_ih_(Prepare(
-            kWih, (adjoint_ ? s_.results[kX] : s_.ports[kX]) && plan_.chunks > (adjoint_ ? 1 : 8))),
+        w_ih_(Prepare(kWih, (adjoint_ ? s_.results[kX] : s_.inputs[kX]) &&
+                                plan_.chunks > (adjoint_ ? 1 : 8))),
         w_hh_(Prepare(kWhh, plan_.packs_w_hh)),
         sums_(buffered_rows_, q_offset_ + n_.columns),
-        h_prev_(buffered_rows_, s_.results[kWhh] || s_.moved[kWhh] ? n_.hidden : 0),
-        curvature_(n_.batch, s_.bars[kH] ? 2 * n_.hidden + n_.saved : 0),
-        bar_sums_(buffered_rows_, s_.bars[kH] ? q_offset_ + n_.columns : 0),
+        h_prev_(buffered_rows_, s_.results[kWhh] || s_.residual_cotangents[kWhh] ? n_.hidden : 0),
+        curvature_(n_.batch, s_.cotangents[kH] ? 2 * n_.hidden + n_.saved : 0),
+        earlier_sums_(buffered_rows_, s_.cotangents[kH] ? q_offset_ + n_.columns : 0),
         h_(n_.batch, n_.hidden),
         c_(n_.batch, traits_.has_c ? n_.hidden : 0),
         zeros_(1, n_.hidden) {
@@ -47,9 +47,10 @@ class Pass {
 
   void Run() {
     for (int64_t b = 0; b < n_.batch; ++b) {
-      Assign(h_[b], Port(adjoint_ ? kHLast : kH0, b), n_.hidden);
-      Assign(c_[b], Port(adjoint_ ? kCLast : kC0, b), n_.hidden);
-      for (Name name : {kH0, kC0}) Assign(RowOf(s_.moved[name], name, b), nullptr, n_.hidden);
+      Assign(h_[b], Input(adjoint_ ? kHLast : kH0, b), n_.hidden);
+      Assign(c_[b], Input(adjoint_ ? kCLast : kC0, b), n_.hidden);
+      for (Name name : {kH0, kC0})
+        Assign(RowOf(s_.residual_cotangents[name], name, b), nullptr, n_.hidden);
     }
     for (int64_t chunk = -1; chunk <= plan_.chunks; ++chunk) {
       ProductTasks<T> products(kernels_, team_.size());
@@ -80,16 +81,16 @@ class Pass {
   Weights<T> Prepare(Name name, bool pack) const {
     const int64_t rows = n_.Rows(name);
     if (adjoint_)
-      return {kernels_, team_, {s_.values[name], 1, n_.columns}, n_.columns, rows, pack};
-    return {kernels_, team_, {s_.values[name], n_.columns, 1}, rows, n_.columns, pack};
+      return {kernels_, team_, {s_.residuals[name], 1, n_.columns}, n_.columns, rows, pack};
+    return {kernels_, team_, {s_.residuals[name], n_.columns, 1}, rows, n_.columns, pack};
   }
 
   template <typename Pointer>
   Pointer RowOf(Pointer buffer, Name name, int64_t row) const {
     return buffer ? buffer + row * n_.Width(name) : nullptr;
   }
-  const T* Value(Name name, int64_t row) const { return RowOf(s_.values[name], name, row); }
-  const T* Port(Name name, int64_t row) const { return RowOf(s_.ports[name], name, row); }
+  const T* Residual(Name name, int64_t row) const { return RowOf(s_.residuals[name], name, row); }
+  const T* Input(Name name, int64_t row) const { return RowOf(s_.inputs[name], name, row); }
   T* Result(Name name, int64_t row) const { return RowOf(s_.results[name], name, row); }
 
   // Copies, where a null source is zeros and a null destination is unwanted.
@@ -98,7 +99,7 @@ class Pass {
   }
 
   void Inject(T* sum, Name name, int64_t row) const {
-    if (s_.ports[name]) kernels_.add(Port(name, row), sum, n_.Width(name));
+    if (s_.inputs[name]) kernels_.add(Input(name, row), sum, n_.Width(name));
   }
 
   int8_t Flags(int64_t row) const { return s_.flags ? s_.flags[row] : 0; }
@@ -116,22 +117,22 @@ class Pass {
     return {t, t * n_.batch, chunk % 2 * chunk_rows_ + (t - Times(chunk).begin) * n_.batch};
   }
 
-  // What a forward or tangent sweep adds to a sum besides its product: a bias, or a port.
-  Product<T> PlusOffset(const Product<T>& product, Name bias, Name port, int64_t row) const {
-    if (s_.ports[bias]) return Plus(product, s_.ports[bias], 0);
-    return Plus(product, Port(port, row), n_.columns);
+  // What a forward or tangent sweep adds to a sum besides its product: a bias, or a linear input.
+  Product<T> PlusOffset(const Product<T>& product, Name bias, Name input, int64_t row) const {
+    if (s_.inputs[bias]) return Plus(product, s_.inputs[bias], 0);
+    return Plus(product, Input(input, row), n_.columns);
   }
 
   void AddProjection(int64_t chunk, ProductTasks<T>& products) const {
     const Step first = StepOf(chunk, Times(chunk).begin);
     const int64_t rows = Times(chunk).size() * n_.batch;
-    if (s_.ports[kX]) {
+    if (s_.inputs[kX]) {
       const Product<T> product =
-          w_ih_.Times(Port(kX, first.row), n_.inputs, rows, sums_[first.buffered], sums_.stride());
+          w_ih_.Times(Input(kX, first.row), n_.inputs, rows, sums_[first.buffered], sums_.stride());
       return products.Add(PlusOffset(product, kBz, kZ, first.row));
     }
     for (int64_t i = 0; i < rows; ++i) {
-      Assign(sums_[first.buffered + i], Port(kZ, first.row + i), n_.columns);
+      Assign(sums_[first.buffered + i], Input(kZ, first.row + i), n_.columns);
     }
   }
 
@@ -152,18 +153,18 @@ class Pass {
                     rows});
     };
     const Matrix<T> h_prev{h_prev_[first.buffered], 1, h_prev_.stride()};
-    const ScratchRows<T>& cotangents = adjoint_ ? sums_ : bar_sums_;
+    const ScratchRows<T>& cotangents = adjoint_ ? sums_ : earlier_sums_;
     if (!cotangents[0]) return;
     const Matrix<T> z{cotangents[first.buffered], cotangents.stride(), 1};
     const Matrix<T> q{z.data + q_offset_, z.row_stride, 1};
-    accumulate(s_.moved[kWhh], kWhh, h_prev, q);
-    accumulate(s_.moved[kWih], kWih, {Port(kX, first.row), 1, n_.inputs}, z);
+    accumulate(s_.residual_cotangents[kWhh], kWhh, h_prev, q);
+    accumulate(s_.residual_cotangents[kWih], kWih, {Input(kX, first.row), 1, n_.inputs}, z);
     static constexpr T kOne = 1;
     if (s_.results[kX]) {
       products.Add(w_ih_.Times(z.data, z.row_stride, rows, Result(kX, first.row), n_.inputs));
     }
     accumulate(s_.results[kWhh], kWhh, h_prev, q);
-    accumulate(s_.results[kWih], kWih, {Value(kX, first.row), 1, n_.inputs}, z);
+    accumulate(s_.results[kWih], kWih, {Residual(kX, first.row), 1, n_.inputs}, z);
     accumulate(s_.results[kBz], kBz, {&kOne, 1, 0}, z);
     accumulate(s_.results[kBq], kBq, {&kOne, 1, 0}, q);
   }
@@ -234,11 +235,11 @@ class Pass {
             h_[b],
             c_[b],
             Result(kGates, at),
-            Value(kGates, at),
-            Value(kH, at),
-            Value(kC, at),
-            Flags(at) ? zeros_[0] : Previous(s_.values, kH, kH0, step, b),
-            Flags(at) ? zeros_[0] : Previous(s_.values, kC, kC0, step, b)};
+            Residual(kGates, at),
+            Residual(kH, at),
+            Residual(kC, at),
+            Flags(at) ? zeros_[0] : Previous(s_.residuals, kH, kH0, step, b),
+            Flags(at) ? zeros_[0] : Previous(s_.residuals, kC, kC0, step, b)};
   }
 
   // The next step's rows lie a whole batch away, often backwards, where no prefetcher looks.
@@ -247,7 +248,7 @@ class Pass {
     const int64_t t = step.t + (Descends() ? -1 : 1);
     if (t < 0 || t >= n_.steps) return;
     for (Name name : {kGates, kH, kC}) {
-      for (const T* buffer : {s_.values[name], s_.ports[name], s_.bars[name]}) {
+      for (const T* buffer : {s_.residuals[name], s_.inputs[name], s_.cotangents[name]}) {
         const T* const row = RowOf(buffer, name, t * n_.batch + b);
         for (int64_t j = 0; row && j < n_.Width(name); j += kCacheLine / sizeof(T)) {
           __builtin_prefetch(row + j, /*write=*/0, /*locality=*/2);
@@ -262,7 +263,7 @@ class Pass {
     const int64_t at = step.row + b;
     const Row<T> row = RowAt(step, b);
     if (s_.kind == Kind::kTangent) FetchAhead(step, b);
-    if (s_.bars[kH]) WriteCurvature(step, b, row);
+    if (s_.cotangents[kH]) WriteCurvature(step, b, row);
     if (Flags(at) & kSkip) {
       Assign(row.z, nullptr, q_offset_ + n_.columns);
       Assign(row.gates_out, nullptr, n_.Width(kGates));
@@ -274,10 +275,10 @@ class Pass {
   }
 
   // The earlier adjoint's sums: given, or found again from its states, which is faster than memory.
-  void BufferBarSums(Step step, int64_t b, Row<T> row) const {
+  void BufferEarlierSums(Step step, int64_t b, Row<T> row) const {
     const int64_t at = step.row + b;
-    const auto bar = [&](Name name) { return RowOf(s_.bars[name], name, at); };
-    row.z = bar_sums_[step.buffered + b];
+    const auto bar = [&](Name name) { return RowOf(s_.cotangents[name], name, at); };
+    row.z = earlier_sums_[step.buffered + b];
     row.q = row.z + q_offset_;
     if (Flags(at) & kSkip) return Assign(row.z, nullptr, q_offset_ + n_.columns);
     if (bar(kZ)) {
@@ -294,19 +295,20 @@ class Pass {
   void WriteCurvature(Step step, int64_t b, const Row<T>& row) const {
     const int64_t at = step.row + b;
     const auto [state, boundary] = traits_.reads_c ? std::pair(kC, kC0) : std::pair(kH, kH0);
-    T *const gates = RowOf(s_.moved[kGates], kGates, at), *const spare = curvature_[b];
-    T* const now = RowOf(s_.moved[state], state, at);
+    T *const gates = RowOf(s_.residual_cotangents[kGates], kGates, at), *const spare =
+                                                                            curvature_[b];
+    T* const now = RowOf(s_.residual_cotangents[state], state, at);
     Assign(h_prev_[step.buffered + b], Flags(at) ? nullptr : row.h, n_.hidden);
-    BufferBarSums(step, b, row);
+    BufferEarlierSums(step, b, row);
     if (Flags(at) & kSkip) {
       Assign(gates, nullptr, n_.Width(kGates));
       return Assign(now, nullptr, n_.hidden);
     }
-    const Curvature<T> out{RowOf(s_.bars[kH], kH, at), RowOf(s_.bars[kC], kC, at),
+    const Curvature<T> out{RowOf(s_.cotangents[kH], kH, at), RowOf(s_.cotangents[kC], kC, at),
                            gates ? gates : spare + 2 * n_.hidden, now ? now : spare + n_.hidden,
                            spare};
     cell().curvature(row, out, n_.hidden);
-    T* const previous = Previous(s_.moved, state, boundary, step, b);
+    T* const previous = Previous(s_.residual_cotangents, state, boundary, step, b);
     if (previous && !Flags(at)) kernels_.add(out.state_prev, previous, n_.hidden);
   }
 
@@ -319,7 +321,7 @@ class Pass {
       Assign(row.z, nullptr, q_offset_ + n_.columns);
     } else {
       cell().adjoint(row, n_.hidden);
-      if (s_.ports[kGates]) cell().pull_gates(row, Port(kGates, at), n_.hidden);
+      if (s_.inputs[kGates]) cell().pull_gates(row, Input(kGates, at), n_.hidden);
       Inject(row.z, kZ, at);
       Inject(row.q, kQ, at);
     }
@@ -351,10 +353,10 @@ class Pass {
   const int64_t buffered_rows_;
   const Weights<T> w_ih_;
   const Weights<T> w_hh_;
-  const ScratchRows<T> sums_;       // two chunks
-  const ScratchRows<T> h_prev_;     // two chunks, for the gradient of w_hh
-  const ScratchRows<T> curvature_;  // the results of `Curvature` that have no better place
-  const ScratchRows<T> bar_sums_;   // two chunks
+  const ScratchRows<T> sums_;          // two chunks
+  const ScratchRows<T> h_prev_;        // two chunks, for the gradient of w_hh
+  const ScratchRows<T> curvature_;     // the results of `Curvature` that have no better place
+  const ScratchRows<T> earlier_sums_;  // two chunks
   const ScratchRows<T> h_;
   const ScratchRows<T> c_;
   const ScratchRows<T> zeros_;
@@ -366,11 +368,11 @@ void RunGroup(Sweep<T> sweep, int64_t group, const Kernels<T>& kernels, Team& te
   if (sweep.flags) sweep.flags += group * n.steps * n.batch;
   for (int i = 0; i < kNameCount; ++i) {
     const int64_t offset = group * n.Rows(Name(i)) * n.Width(Name(i));
-    if (sweep.values[i]) sweep.values[i] += offset;
-    if (sweep.ports[i]) sweep.ports[i] += offset;
+    if (sweep.residuals[i]) sweep.residuals[i] += offset;
+    if (sweep.inputs[i]) sweep.inputs[i] += offset;
     if (sweep.results[i]) sweep.results[i] += offset;
-    if (sweep.bars[i]) sweep.bars[i] += offset;
-    if (sweep.moved[i]) sweep.moved[i] += offset;
+    if (sweep.cotangents[i]) sweep.cotangents[i] += offset;
+    if (sweep.residual_cotangents[i]) sweep.residual_cotangents[i] += offset;
   }
   Pass<T>(sweep, kernels, team).Run();
 }

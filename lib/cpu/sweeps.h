@@ -11,7 +11,7 @@ namespace jaxrnn::cpu {
 
 enum class Kind { kForward, kTangent, kAdjoint };
 
-// jaxrnn/_sweeps/ports.py gives their shapes and meaning.
+// handlers.cc gives their shapes and meaning.
 enum Name {
   kWih,
   kWhh,
@@ -62,13 +62,14 @@ struct Sweep {
   bool reverse;
   Sizes sizes;
   const int8_t* flags;
-  std::array<const T*, kNameCount> values;
-  // What the sweep maps to its results: tangents, cotangents, or for a forward sweep the values.
-  std::array<const T*, kNameCount> ports;
+  std::array<const T*, kNameCount> residuals;
+  // Tangents or cotangents, or for a forward sweep its operands again.
+  std::array<const T*, kNameCount> inputs;
   std::array<T*, kNameCount> results;
-  // For a tangent sweep within a second derivative: see jaxrnn/_sweeps/second_order.py.
-  std::array<const T*, kNameCount> bars;
-  std::array<T*, kNameCount> moved;
+  // For a tangent sweep within a second derivative: the earlier adjoint's solution, and more
+  // results.
+  std::array<const T*, kNameCount> cotangents;
+  std::array<T*, kNameCount> residual_cotangents;
 };
 
 // Uses at most `threads` threads. Throws std::bad_alloc.

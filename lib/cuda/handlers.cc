@@ -75,9 +75,10 @@ ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
   Function kernel = nullptr;
   JAXRNN_TRY(LoadStep(device, cell, linear, format, kernel));
   if (stage == Stage::kInitialize) return ffi::Error::Success();
-  return LaunchStep(device, kernel,
-                    {by_name(step->values, step->bars), by_name(step->ports, step->ports),
-                     by_name(step->results, step->results), step->rows, step->hidden});
+  return LaunchStep(
+      device, kernel,
+      {by_name(step->residuals, step->cotangents), by_name(step->inputs, step->inputs),
+       by_name(step->results, step->results), step->rows, step->hidden});
 }
 
 template <Cell cell, bool linear, Stage stage>

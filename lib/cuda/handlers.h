@@ -4,7 +4,7 @@
 #include <string>
 
 #include "cuda/kernels/plan.h"
-#include "ffi/registration.h"
+#include "ffi/binding.h"
 
 namespace jaxrnn::cuda {
 

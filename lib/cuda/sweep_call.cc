@@ -78,11 +78,6 @@ std::vector<Field> FieldsOf(const Variant& v, Arguments& a) {
   return fields;
 }
 
-std::string_view TypeRule(ffi::DataType type) {
-  if (type == ffi::S32) return "be int32";
-  return type == ffi::F32 ? "be float32" : type == ffi::F16 ? "be float16" : "be bfloat16";
-}
-
 Index Product(const Shape& shape) {
   Index product = 1;
   for (int64_t size : shape) product *= size;
@@ -141,7 +136,7 @@ ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
     if (field.axes == kSequence) shape.push_back(steps);
     if (field.axes >= kSequence) shape.insert(shape.end(), batch.begin(), batch.end());
     if (field.parts > 0) shape.push_back(field.parts * hidden);
-    JAXRNN_TRY(buffers::Check(field.name, *field.slot, field.type, TypeRule(field.type), shape));
+    JAXRNN_TRY(buffers::Check(field.name, *field.slot, field.type, shape));
     *field.pointer = field.slot->untyped_data();
     const size_t access = ffi::ByteWidth(field.type) * (field.parts > 0 && hidden % 2 == 0 ? 2 : 1);
     if (reinterpret_cast<uintptr_t>(*field.pointer) % access != 0) {

@@ -1,7 +1,5 @@
-// Named, optional buffers of a custom call, and the checks of their types and shapes.
-//
-// The attributes `operands` and `results` name the buffers present, in order and separated by
-// spaces. Nothing here reads a buffer's contents, so it serves any platform.
+// A custom call's buffers, and the checks of their types and shapes. Nothing here reads a buffer's
+// contents, so it serves any platform.
 #pragma once
 
 #include <algorithm>
@@ -10,14 +8,13 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "runtime/errors.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jaxrnn::buffers {
 
-namespace ffi = xla::ffi;
 using Shape = std::vector<int64_t>;
 using Slot = std::optional<ffi::AnyBuffer>;
 
@@ -39,7 +36,8 @@ bool Parse(const Names& names, std::string_view name, Enum& value) {
   return true;
 }
 
-// Puts each buffer in `*find_slot(is_result, name)`, which is null for a name that is not allowed.
+// The attributes `operands` and `results` name the buffers present, in order and between spaces.
+// This puts each in `*find_slot(is_result, name)`, which is null for a name that is not allowed.
 template <typename FindSlot>
 ffi::Error FillSlots(ffi::RemainingArgs args, ffi::RemainingRets rets, std::string_view operands,
                      std::string_view results, FindSlot find_slot) {
@@ -73,15 +71,37 @@ inline std::string Describe(const Shape& shape) {
   return "[" + text + "]";
 }
 
-// `type_rule` ends the sentence "NAME must ...", as in "be int8".
-inline ffi::Error Check(std::string_view name, const ffi::AnyBuffer& buffer, ffi::DataType type,
-                        std::string_view type_rule, const Shape& shape) {
-  if (buffer.element_type() != type) return Invalid(name, " must " + std::string(type_rule));
-  const auto sizes = buffer.dimensions();
-  if (std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()))
+inline std::string Describe(ffi::DataType type) {
+  constexpr std::pair<ffi::DataType, const char*> kNames[] = {
+      {ffi::F64, "float64"}, {ffi::F32, "float32"}, {ffi::F16, "float16"}, {ffi::BF16, "bfloat16"},
+      {ffi::S32, "int32"},   {ffi::S8, "int8"},     {ffi::U8, "uint8"}};
+  for (const auto& [known, name] : kNames) {
+    if (type == known) return name;
+  }
+  return Concat(type);
+}
+
+inline ffi::Error CheckFloats(std::string_view name, const ffi::AnyBuffer& buffer) {
+  const ffi::DataType type = buffer.element_type();
+  if (type == ffi::F32 || type == ffi::BF16 || type == ffi::F16 || type == ffi::F64) {
     return ffi::Error::Success();
-  return Invalid(name,
-                 " must have shape " + Describe(shape) + ", got " + Describe(ShapeOf(buffer)));
+  }
+  return Invalid(name, " must be float32, bfloat16, float16 or float64, got ", Describe(type));
+}
+
+// `source` names the buffer that the type was read off, if there is one.
+inline ffi::Error Check(std::string_view name, const ffi::AnyBuffer& buffer, ffi::DataType type,
+                        const Shape& shape, std::string_view source = "") {
+  if (buffer.element_type() != type) {
+    const std::string rule = source.empty() ? "be" : Concat("have the type of ", source, ",");
+    return Invalid(name, " must ", rule, " ", Describe(type), ", got ",
+                   Describe(buffer.element_type()));
+  }
+  const auto sizes = buffer.dimensions();
+  if (std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) {
+    return ffi::Error::Success();
+  }
+  return Invalid(name, " must have shape ", Describe(shape), ", got ", Describe(ShapeOf(buffer)));
 }
 
 }  // namespace jaxrnn::buffers

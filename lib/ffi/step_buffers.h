@@ -1,7 +1,6 @@
 // The buffers of a single step's custom call. They are alike on every platform.
 //
-// jaxrnn/_steps/ports.py gives their meaning. With `prev` for c_prev or h_prev, and q only in a
-// GRU and c only in an LSTM, the names are
+// `prev` stands for the state that the cell reads, c_prev or h_prev. Not every cell has q or c.
 //
 //            operands                                        results
 //   forward  z q prev                                        h c
@@ -16,7 +15,7 @@
 #include <string_view>
 
 #include "cell.h"
-#include "xla/ffi/api/ffi.h"
+#include "runtime/errors.h"
 
 namespace jaxrnn {
 
@@ -26,21 +25,21 @@ struct StepBuffers {
 
   Cell cell;
   bool linear;
-  xla::ffi::DataType type;
+  ffi::DataType type;
   int64_t rows;  // the product of all axes but the last
   int64_t hidden;
-  std::array<const void*, kNameCount> values;
-  std::array<const void*, kNameCount> bars;
-  std::array<const void*, kNameCount> ports;
+  std::array<const void*, kNameCount> residuals;
+  std::array<const void*, kNameCount> cotangents;  // bar_h and bar_c
+  std::array<const void*, kNameCount> inputs;      // the operands that start with d
   std::array<void*, kNameCount> results;
 
   // The last axis of a buffer, in multiples of `hidden`.
   int64_t Parts(int name) const { return name > kQ ? 1 : GateCount(cell); }
 };
 
-// Names and checks every buffer. `cell` is an LSTM or a GRU.
-xla::ffi::ErrorOr<StepBuffers> ReadStepBuffers(Cell cell, bool linear, xla::ffi::RemainingArgs args,
-                                               xla::ffi::RemainingRets rets,
-                                               std::string_view operands, std::string_view results);
+// Names and checks every buffer. `cell` is one that has single steps.
+ffi::ErrorOr<StepBuffers> ReadStepBuffers(Cell cell, bool linear, ffi::RemainingArgs args,
+                                          ffi::RemainingRets rets, std::string_view operands,
+                                          std::string_view results);
 
 }  // namespace jaxrnn

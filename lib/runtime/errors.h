@@ -24,13 +24,13 @@ std::string Concat(const Parts&... parts) {
 }
 
 template <typename... Parts>
-xla::ffi::Error Invalid(const Parts&... parts) {
-  return xla::ffi::Error::InvalidArgument(Concat("jaxrnn: ", parts...));
+ffi::Error Invalid(const Parts&... parts) {
+  return ffi::Error::InvalidArgument(Concat("jaxrnn: ", parts...));
 }
 
 template <typename... Parts>
-xla::ffi::Error Failure(const Parts&... parts) {
-  return xla::ffi::Error::Internal(Concat("jaxrnn: ", parts...));
+ffi::Error Failure(const Parts&... parts) {
+  return ffi::Error::Internal(Concat("jaxrnn: ", parts...));
 }
 
 }  // namespace jaxrnn

@@ -14,7 +14,7 @@ template <typename Key, typename Value>
 class Once {
  public:
   template <typename Make>
-  xla::ffi::Error Get(const Key& key, Make make, const Value*& value) {
+  ffi::Error Get(const Key& key, Make make, const Value*& value) {
     std::unique_lock<std::mutex> table_lock(mutex_);
     Entry& entry = entries_[key];
     table_lock.unlock();
@@ -25,7 +25,7 @@ class Once {
       entry.value = std::move(made);
     }
     value = &*entry.value;
-    return xla::ffi::Error::Success();
+    return ffi::Error::Success();
   }
 
  private:

@@ -11,20 +11,20 @@ namespace jaxrnn {
 class SharedLibrary {
  public:
   // A copy that the process has loaded under this soname is found wherever its file lies.
-  xla::ffi::Error Open(const char* soname) {
+  ffi::Error Open(const char* soname) {
     soname_ = soname;
     library_ = dlopen(soname, RTLD_NOW | RTLD_LOCAL);
-    if (library_ != nullptr) return xla::ffi::Error::Success();
+    if (library_ != nullptr) return ffi::Error::Success();
     const char* reason = dlerror();
-    return xla::ffi::Error::Internal(
+    return ffi::Error::Internal(
         Concat(soname, " did not load (", reason ? reason : "no reason given", ")"));
   }
 
   template <typename Function>
-  xla::ffi::Error Find(const char* name, Function*& function) const {
+  ffi::Error Find(const char* name, Function*& function) const {
     function = reinterpret_cast<Function*>(dlsym(library_, name));
-    if (function != nullptr) return xla::ffi::Error::Success();
-    return xla::ffi::Error::Internal(Concat(soname_, " has no function ", name));
+    if (function != nullptr) return ffi::Error::Success();
+    return ffi::Error::Internal(Concat(soname_, " has no function ", name));
   }
 
  private:

@@ -70,7 +70,7 @@ bool RunSweep(int64_t groups) {
   sweep.kind = Kind::kForward;
   sweep.cell = Cell::kTanh;
   sweep.sizes = {groups, /*steps=*/20, /*batch=*/16, /*inputs=*/128, /*hidden=*/128, 128, 0};
-  for (Name name : {kWih, kWhh, kX, kH0}) sweep.values[name] = sweep.ports[name] = kZeros;
+  for (Name name : {kWih, kWhh, kX, kH0}) sweep.residuals[name] = sweep.inputs[name] = kZeros;
 
   std::thread helpers[2];
   std::thread* next = helpers;
