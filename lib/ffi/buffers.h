@@ -42,8 +42,13 @@ template <typename FindSlot>
 ffi::Error FillSlots(ffi::RemainingArgs args, ffi::RemainingRets rets, std::string_view operands,
                      std::string_view results, FindSlot find_slot) {
   const std::vector<std::string_view> inputs = Words(operands), outputs = Words(results);
-  if (inputs.size() != args.size()) return Invalid("operands must name every operand");
-  if (outputs.size() != rets.size()) return Invalid("results must name every result");
+  if (inputs.size() != args.size()) {
+    return Invalid("operands must name every operand: got ", args.size(), " for \"", operands,
+                   "\"");
+  }
+  if (outputs.size() != rets.size()) {
+    return Invalid("results must name every result: got ", rets.size(), " for \"", results, "\"");
+  }
   for (size_t i = 0; i < inputs.size(); ++i) {
     Slot* slot = find_slot(/*is_result=*/false, inputs[i]);
     if (!slot || *slot) return Invalid(inputs[i], " is repeated, or no operand of this target");
