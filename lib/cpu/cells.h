@@ -92,6 +92,11 @@ struct Algebra<Cell::kLstm, T> {
     }
   }
 
+  // With S = tanh(c), y' = y (1 - y) for a sigmoid's value y, and z_i and so on the sums' tangents,
+  // this differentiates bar_h dh + bar_c dc in i, f, g, o, c and c_prev, taken as independent:
+  //   dc = f dc_prev + c_prev f' z_f + g i' z_i + i (1 - g^2) z_g
+  //   dh = S o' z_o + o (1 - S^2) dc
+  // Through dh, the cotangent of dc gains bar_h o (1 - S^2).
   static void Curve(const Row<T>& row, const Curvature<T>& out, int64_t n) {
     const T* const tanh_c = Squashed(row, out.state_now, n);
     Elementwise<T>(n, [n, row, out, tanh_c](auto at) {
@@ -175,6 +180,10 @@ struct Algebra<Cell::kGru, T> {
     });
   }
 
+  // With y' = y (1 - y) and n the candidate, this differentiates bar_h dh in r, u, n, q_n and
+  // h_prev, taken as independent. sum_r and sum_u are the tangents of z + q for those gates.
+  //   sum_n = dz_n + r' sum_r q_n + r dq_n
+  //   dh = u dh_prev + (h_prev - n) u' sum_u + (1 - u) (1 - n^2) sum_n
   static void Curve(const Row<T>& row, const Curvature<T>& out, int64_t n) {
     Elementwise<T>(n, [n, row, out](auto at) {
       const auto r = at[row.gates], u = at[row.gates + n];
@@ -244,6 +253,7 @@ struct Simple {
 
   static constexpr decltype(CellKernels<T>::pull_gates) PullGates = nullptr;
 
+  // This differentiates bar_h slope(h) dz in h.
   static void Curve(const Row<T>& row, const Curvature<T>& out, int64_t n) {
     Elementwise<T>(n, [row, out](auto at) {
       at.Set(out.state_now, Unit::TimesSlopeOfSlope(at[out.bar_h] * at[row.z], at[row.h_now]));

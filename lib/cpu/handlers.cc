@@ -24,7 +24,55 @@ constexpr Buffers::Names kNames = {"w_ih", "w_hh", "b_z",    "b_q",    "x",
                                    "z",    "q",    "gates",  "h",      "c",
                                    "h0",   "c0",   "h_last", "c_last", "flags"};
 
-// The names that a target allows in each `Role`.
+// What the buffers mean. With *G the group axes, *B the batch axes and N = gates * H:
+//
+//   w_ih [*G, I, N]   w_hh [*G, H, N]   b_z, b_q [*G, N]   h0, c0, h_last, c_last [*G, *B, H]
+//   x [*G, T, *B, I]   z, q [.., N]   gates [.., saved * H]   h, c [.., H]   flags [*G, T, *B]
+//
+// FORWARD. With s = (h, c), s(0) = (h0, c0) and F the cell, each step takes
+//
+//   z(t) = x(t) w_ih + b_z      q(t) = h(t-1) w_hh + b_q
+//   s(t), gates(t) = F(z(t), q(t), s(t-1))
+//
+// A cell without `has_q` has z and q in one sum, called z. A reset reads s(t-1) as zero. A skip
+// overrides it: s(t) = s(t-1), and z, q and gates are zero. The same holds for all that follows.
+//
+// TANGENT. The Jacobian J(t) of s(t) depends only on gates(t) and on one part of s(t) and s(t-1): c
+// if the cell `reads_c`, or else h. So the weights and the forward results are the residuals r,
+// which fix the linear map. It maps the linear inputs u, the operands that start with "d", to
+//
+//   dz(t) = u.x(t) w_ih + u.z(t)                dq(t) = dh(t-1) w_hh + u.q(t)
+//   ds(t) = J(t) (dz(t), dq(t), ds(t-1)) + u.s(t)      ds(0) = (u.h0, u.c0)
+//
+// A tangent of a weight or bias adds a known term to a sum, such as x dw_ih, so Python passes it in
+// u.z or u.q. For all steps at once, with d = (dz, dq, ds), this is d = A(r) d + E(r) u.
+//
+// ADJOINT. The transpose maps cotangents v of d to those of u. It solves b = A' b + v, where the
+// prime transposes, from the last step to the first:
+//
+//   b.s(t) = [J(t+1)' b.s(t+1)].s + (b.q(t+1) w_hh', 0) + v.s(t)       plus v.s_last at t = T
+//   b.z(t) = [J(t)' b.s(t)].z + v.z(t) + [K(t)' v.gates(t)].z          and the same for q
+//
+// K(t) is the Jacobian of gates(t) in the sums. The results are b, b.s(0) as dh0 and dc0, and
+//
+//   dx(t) = b.z(t) w_ih'     dw_ih = sum x(t)' b.z(t)       db_z = sum b.z(t)
+//                            dw_hh = sum h(t-1)' b.q(t)     db_q = sum b.q(t)
+//
+// SECOND ORDER. Let a loss depend on an adjoint's result E' b, with cotangent u. To first order it
+// is <u, E' b> = <v, d>, where d solves the tangent equation for that u. Its gradient in v is d: a
+// tangent sweep. A change of the residuals moves d by (1 - A)^-1 (dA d + dE u), and so moves <v, d>
+// by <b, dA d + dE u>. The gradient in r is therefore that of <b, A(r) d + E(r) u> with b, d and u
+// held fixed, in which no step depends on another. The same tangent sweep finds it on its way. It
+// takes b as "bar_" operands, and gives the residuals' cotangents as "moved_" results:
+//
+//   moved_w_ih = sum u.x(t)' b.z(t)      moved_w_hh = sum dh(t-1)' b.q(t)
+//   moved_gates, moved_c or moved_h: the gradient of sum <b.s(t), J(t) (dz(t), dq(t), ds(t-1))>
+//
+// One term of the last sum is a cell's `Curve`. Its part in s(t-1) goes to the step before, or to
+// moved_c0 or moved_h0. bar_z and bar_q may be left out if they are just J(t)' b.s(t). In the end
+// these cotangents pass back through the forward sweep, which is why its adjoint takes v.gates.
+//
+// So a target allows these names in each `Role`.
 constexpr Signature SignatureOf(CellTraits cell, Kind kind) {
   const NameSet has = ~((cell.has_c ? 0 : SetOf(kC, kC0, kCLast)) |
                         (cell.has_q ? 0 : SetOf(kQ, kBq)) | (cell.saved ? 0 : SetOf(kGates)));

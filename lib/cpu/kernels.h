@@ -73,7 +73,7 @@ struct Row {
 };
 
 // What a tangent step adds to a second derivative: the gradient of <bar, its new state> in the
-// forward values. See jaxrnn/_sweeps/second_order.py.
+// residuals. handlers.cc has the derivation.
 template <typename T>
 struct Curvature {
   const T* bar_h;
