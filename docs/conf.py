@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from sphinx.util.inspect import stringify_signature
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import jaxrnn
@@ -23,6 +25,7 @@ autodoc_default_options = {
     "special-members": "__call__",
     # Those from our own base classes, but none from these.
     "inherited-members": "BaseException, Module, Pytree, RNN, Bidirectional",
+    "exclude-members": "bias_init, param_dtype, recurrent_kernel_init",  # linen's defaults
 }
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
@@ -40,5 +43,15 @@ def add_shared_sections(
         lines += [*sections, ""]
 
 
+def show_constructor(app: Any, what: str, name: str, thing: Any, *_: Any) -> Any:
+    """autodoc would show the signature of NNX's metaclass."""
+    if what != "class" or not name.startswith("jaxrnn.nnx."):
+        return None
+    constructor = inspect.signature(inspect.getattr_static(thing, "__init__"))
+    signature = inspect.Signature(list(constructor.parameters.values())[1:])
+    return stringify_signature(signature, show_annotation=False), None
+
+
 def setup(app: Any) -> None:
     app.connect("autodoc-process-docstring", add_shared_sections, priority=0)  # before napoleon
+    app.connect("autodoc-process-signature", show_constructor)
