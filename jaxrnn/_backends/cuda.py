@@ -141,8 +141,8 @@ def _with_products(sweep: Sweep, format: str, primals: Arrays, linear: Arrays) -
     if sweep.kind == "forward":
         on_values = dataclasses.replace(sweep, factor_type=_FORMATS[format].value)
         project = per_group(functools.partial(linearised.projections, on_values))
-        inputs = pick(primals, ("b_z", "b_q", "h0", "c0")) | project(primals, pick(primals, ("x",)))
-        return kernel(primals, inputs, sweep.results)
+        sums = pick(primals, ("z",)) or project(primals, pick(primals, ("x",)))  # with z, x is zero
+        return kernel(primals, pick(primals, ("b_z", "b_q", "h0", "c0")) | sums, sweep.results)
 
     # The adjoint kernel sums the biases' cotangents on its way.
     outside = (PARAMETERS - _BIASES if sweep.kind == "adjoint" else PARAMETERS) | {"x"}

@@ -11,7 +11,7 @@ from jax import lax
 from jaxrnn._core import flags
 from jaxrnn._core.arrays import Arrays, add, cast, widened_type
 from jaxrnn._core.backend import Backend, Case, Choice
-from jaxrnn._core.cell import Cell
+from jaxrnn._core.cell import Cell, split
 from jaxrnn._core.stack import Results, Stack, State
 from jaxrnn._core.weights import Weights
 from jaxrnn._ops.step.primitive import Step
@@ -57,7 +57,8 @@ class SweepBackend(Backend):
             for n, weights in enumerate(layer):
                 own = operator.itemgetter(len(finals) + n)
                 first, gains = jax.tree.map(own, (state, stack.gains))
-                passes.append(Pass(weights, y, first, encoded[n], gains))
+                x = y if weights.w_ih is not None else split(y, len(layer))[n]
+                passes.append(Pass(weights, x, first, encoded[n], gains))
             if len(passes) == 2 and stack.gains is None:
                 results = self.run_both_directions(choice, stack, *passes)
             else:
@@ -89,6 +90,15 @@ class SweepBackend(Backend):
         primals = add(*({f"b_{name}": bias} for name, bias in biases if bias is not None))
         primals |= {"w_ih": weights.w_ih, "w_hh": weights.w_hh, "x": given.x}
         primals |= {f"{name}0": part for name, part in zip(cell.states, given.state, strict=True)}
+        if weights.w_ih is None:  # The sweep takes its shapes from x, so one zero stands in.
+            bias = primals.pop("b_z", None)
+            time_and_batch = tuple(range(weights.w_hh.ndim - 2, given.x.ndim - 1))
+            z = given.x if bias is None else given.x + jnp.expand_dims(bias, time_and_batch)
+            primals |= {
+                "z": z,
+                "x": jnp.zeros_like(z[..., :1]),
+                "w_ih": jnp.zeros_like(weights.w_hh[..., :1, :]),
+            }
         if given.flags is not None:
             primals["flags"] = given.flags
         finals = [name if stack.all_states else f"{name}_last" for name in cell.states]

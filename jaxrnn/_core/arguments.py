@@ -53,6 +53,7 @@ class Arguments:
             "all_states": self.all_states,
             "recurrent_dropout": self.recurrent_dropout is not None,
             "repeat_on_skip": self.repeat_on_skip,
+            "w_ih=None": self.layers[0][0].w_ih is None,
         }
         return Case(
             operation="network",
@@ -120,9 +121,8 @@ def check_arguments(
     layouts = {len(axes) + 1: axes for axes in (batched, batched.replace("B", ""))}
     if x.ndim not in layouts or x.shape[-1] != sizes.input:
         shapes = " or ".join(_spelt(axes + "I") for axes in layouts.values())
-        raise ValueError(
-            f"x must have shape {shapes}, with I = {sizes.input} as in w_ih, got {x.shape}"
-        )
+        why = "as in w_ih" if layers[0][0].w_ih is not None else "= directions*G*H, as w_ih is None"
+        raise ValueError(f"x must have shape {shapes}, with I = {sizes.input} {why}, got {x.shape}")
     axes = layouts[x.ndim]
     size = dict(zip(axes, x.shape, strict=False))
     batch = (size["B"],) if "B" in size else ()

@@ -29,8 +29,8 @@ def join(*parts: jax.Array) -> jax.Array:
     return jnp.concatenate(parts, axis=-1)
 
 
-def affine(dot: Dot, x: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> jax.Array:
-    product = dot(x, matrix)
+def affine(dot: Dot, x: jax.Array, matrix: jax.Array | None, bias: jax.Array | None) -> jax.Array:
+    product = x if matrix is None else dot(x, matrix)
     return product if bias is None else product + lax.broadcast_to_rank(bias, product.ndim)
 
 

@@ -21,7 +21,8 @@ class Weights:
     for a GRU.
 
     Attributes:
-        w_ih: `[input, G*H]`.
+        w_ih: `[input, G*H]`. In the first layer it may be None: `x` is then the input's part of
+            the gates, `[..., directions*G*H]`.
         w_hh: `[H, G*H]`, or `[P, G*H]` with a projection.
         b_ih: `[G*H]` or None.
         b_hh: `[G*H]` or None.
@@ -76,8 +77,9 @@ def variants(cell: Cell, layers: Layers) -> tuple[str, ...]:
 def check_layers(layers: Any, cell: Cell) -> tuple[Layers, Sizes]:
     """The layers with every leaf an array, and their sizes, after checking every shape."""
     _check_structure(layers)
+    has_w_ih = any(weights.w_ih is not None for weights in layers[0])
     checked = tuple(
-        tuple(_as_arrays(f"layers[{n}][{d}]", weights) for d, weights in enumerate(layer))
+        tuple(_as_arrays(f"layers[{n}][{d}]", w, n > 0 or has_w_ih) for d, w in enumerate(layer))
         for n, layer in enumerate(layers)
     )
     sizes = sizes_of(checked, cell.gates)
@@ -105,17 +107,19 @@ def _check_structure(layers: Any) -> None:
         )
 
 
-def _as_arrays(path: str, weights: Weights) -> Weights:
-    leaves = {"w_ih": None, "w_hh": None} | present(weights)
-    return Weights(**{k: as_float_array(f"{path}.{k}", leaf) for k, leaf in leaves.items()})
+def _as_arrays(path: str, weights: Weights, needs_w_ih: bool) -> Weights:
+    leaves = dict.fromkeys(("w_ih", "w_hh") if needs_w_ih else ("w_hh",)) | present(weights)
+    arrays = {name: as_float_array(f"{path}.{name}", leaf) for name, leaf in leaves.items()}
+    return Weights(arrays.pop("w_ih", None), **arrays)
 
 
 def sizes_of(layers: Layers, gates: int) -> Sizes:
     first = layers[0][0]
-    shape = tuple(first.w_ih.shape)
+    name, rows = ("w_hh", "H") if first.w_ih is None else ("w_ih", "input")
+    shape = tuple(getattr(first, name).shape)
     if len(shape) != 2 or 0 in shape or shape[1] % gates:
         raise ValueError(
-            f"layers[0][0].w_ih must have shape [input, {gates}*H], neither empty, got {shape}"
+            f"layers[0][0].{name} must have shape [{rows}, {gates}*H], neither empty, got {shape}"
         )
     hidden = output = shape[1] // gates
     if first.w_proj is not None:
@@ -125,7 +129,8 @@ def sizes_of(layers: Layers, gates: int) -> Sizes:
                 f"got {first.w_proj.shape}"
             )
         output = first.w_proj.shape[1]
-    return Sizes(len(layers), len(layers[0]), shape[0], hidden, output)
+    inputs = len(layers[0]) * shape[1] if first.w_ih is None else shape[0]
+    return Sizes(len(layers), len(layers[0]), inputs, hidden, output)
 
 
 def _check_shapes(path: str, weights: Weights, cell: Cell, sizes: Sizes) -> None:
@@ -141,7 +146,7 @@ def _check_shapes(path: str, weights: Weights, cell: Cell, sizes: Sizes) -> None
     }
     if weights.w_proj is None and sizes.output != sizes.hidden:
         raise ValueError(f"{path}.w_proj must have shape {expected['w_proj'][0]}, got None")
-    if weights.w_ih.ndim == 2 and weights.w_ih.shape[1] != columns:
+    if getattr(weights.w_ih, "ndim", 0) == 2 and weights.w_ih.shape[1] != columns:
         raise ValueError(
             f"{path}.w_ih must have shape [input, {label}] = {expected['w_ih'][0]}, got "
             f"{tuple(weights.w_ih.shape)}: all layers and directions share H = {sizes.hidden}. "

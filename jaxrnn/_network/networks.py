@@ -247,7 +247,7 @@ class Network:
             shown |= {} if {"b_ih", "b_hh"} & first.keys() else {"bias": False}
             shown |= {"proj_size": sizes.output} if "w_proj" in first else {}
             shown |= {"peepholes": True} if "peepholes" in first else {}
-            shown["dtype"] = str(first["w_ih"].dtype)
+            shown["dtype"] = str(first.get("w_ih", first["w_hh"]).dtype)
         for field in dataclasses.fields(self)[1:]:
             if (value := getattr(self, field.name)) != field.default:
                 shown[field.name] = getattr(value, "__name__", value)

@@ -36,6 +36,7 @@ constexpr Buffers::Names kNames = {"w_ih", "w_hh", "b_z",    "b_q",    "x",
 //
 // A cell without `has_q` has z and q in one sum, called z. A reset reads s(t-1) as zero. A skip
 // overrides it: s(t) = s(t-1), and z, q and gates are zero. The same holds for all that follows.
+// An operand z may take the place of b_z, as a bias for each step and row.
 //
 // TANGENT. The Jacobian J(t) of s(t) depends only on gates(t) and on one part of s(t) and s(t-1): c
 // if the cell `reads_c`, or else h. So the weights and the forward results are the residuals r,
@@ -81,7 +82,7 @@ constexpr Signature SignatureOf(CellTraits cell, Kind kind) {
   const NameSet gates = has & SetOf(kGates), saved = has & SetOf(kGates, kH, kC);
   const NameSet per_step = has & SetOf(kZ, kQ, kH, kC), given = weights | inputs | SetOf(kFlags);
   const NameSet read = weights | gates | (cell.reads_c ? SetOf(kC, kC0) : SetOf(kH, kH0));
-  if (kind == Kind::kForward) return {given | biases, 0, 0, saved | finals, 0};
+  if (kind == Kind::kForward) return {given | biases | SetOf(kZ), 0, 0, saved | finals, 0};
   if (kind == Kind::kTangent) {
     return {given | saved, inputs | per_step, per_step, per_step | finals, read};
   }
@@ -90,7 +91,7 @@ constexpr Signature SignatureOf(CellTraits cell, Kind kind) {
 
 // The names that a call needs, given those that it has.
 Signature Required(const Signature& allowed, const Buffers& named) {
-  Signature required = {allowed[kResidual] & ~SetOf(kBz, kBq, kFlags)};
+  Signature required = {allowed[kResidual] & ~SetOf(kBz, kBq, kZ, kFlags)};
   const NameSet earlier = named.Present(kEarlierCotangent),
                 wanted = named.Present(kResidualCotangent);
   if (earlier || wanted) required[kEarlierCotangent] = allowed[kEarlierCotangent] & SetOf(kH, kC);
@@ -170,6 +171,7 @@ ffi::Error SweepHandler(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Rema
   Sizes sizes;
   JAXRNN_TRY(named.Fill(kAllowed, args, rets, operands, results));
   JAXRNN_TRY(named.Require(Required(kAllowed, named)));
+  if (named(kResidual, kZ) && named(kResidual, kBz)) return Invalid("z must not come with b_z");
   JAXRNN_TRY(CheckShapes(TraitsOf(cell), named, sizes));
   return WithKernels(pool,
                      [&](const KernelTable& table, int64_t threads, const Scheduler& schedule) {

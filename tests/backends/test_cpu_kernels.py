@@ -174,6 +174,8 @@ def test_the_version_1_signature():
         ({"h0": None}, "h0 is missing"),
         ({"c0": ones(5, 3)}, "c0 is repeated, or no operand"),
         ({"b_z": ones(2)}, "b_z must have shape"),
+        ({"z": ones(2)}, "z must have shape"),
+        ({"z": ones(2), "b_z": ones(2)}, "z must not come with b_z"),
         ({"flags": ones(4, 5)}, "flags must be int8"),
         ({"flags": ones(5, 4, dtype="int8")}, "flags must have shape"),
         ({"names": "w_ih w_hh x"}, "operands must name every operand"),

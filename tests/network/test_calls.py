@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from cases import assert_close, build, case, cast, random_like
+from cases import assert_close, build, case, cast, random_like, score
 
 import jaxrnn
 
@@ -104,6 +104,48 @@ def test_a_skipped_step_repeats_the_last_output_in_each_direction(implementation
         return rnn(x, state, mask=MASK, implementation=implementation)[0]
 
     check(ours, loops, case("lstm", directions=2).args)
+
+
+@pytest.mark.parametrize(
+    "implementation, cell, options",
+    [
+        ("reference", "lstm", {}),
+        ("reference", "gru", {"gate_clip": 1.0}),
+        ("cpu", "lstm", {}),
+        ("cpu", "gru", {}),
+        ("cuda", "lstm", {}),
+    ],
+    indirect=["implementation"],
+)
+def test_gates_that_the_caller_has_computed(implementation, cell, options):
+    def ours(weights, x, state):
+        rnn = build(cell, weights, **options)
+        gates = jnp.concatenate([x @ w.w_ih for w in rnn.layers[0]], axis=-1)
+        bare = [dataclasses.replace(w, w_ih=None) for w in rnn.layers[0]]
+        rnn = dataclasses.replace(rnn, layers=[bare, *rnn.layers[1:]])
+        gates = jnp.where(MASK[..., None], gates, jnp.nan)
+        return rnn(gates, state, mask=MASK, implementation=implementation)
+
+    def loops(*args):
+        return oracle.run(cell, *args, MASK, **options)
+
+    c = case(cell, layers=2, directions=2)
+    check(ours, loops, c.args)
+    if implementation == "cpu":
+        check(
+            lambda *a: jax.grad(lambda a: score(ours(*a)))(a),
+            lambda *a: oracle.gradient(lambda *a: score(loops(*a), oracle.np), *a),
+            c.args,
+        )
+
+
+@pytest.mark.parametrize("layer, direction", [(0, 0), (0, 1), (1, 0)])
+def test_only_a_whole_first_layer_may_lack_w_ih(layer, direction):
+    c = case("gru", layers=2, directions=2)
+    layers = list(map(list, c.rnn.layers))
+    layers[layer][direction] = dataclasses.replace(layers[layer][direction], w_ih=None)
+    with pytest.raises(TypeError, match=rf"layers\[{layer}\]\[{direction}\].w_ih"):
+        jaxrnn.GRU(layers)(c.x)
 
 
 def recurrent_gains(layers, directions, batch, hidden, rate):

@@ -59,7 +59,7 @@ def _forward_jvp(
 ) -> tuple[Arrays, Arrays]:
     saved = ("gates",) * bool(sweep.cell.saved) + sweep.cell.states
     outputs = sweep.bind(primals, {}, sweep.results + saved)
-    residuals = {name: array for name, array in primals.items() if not name.startswith("b_")}
+    residuals = {name: a for name, a in primals.items() if name not in ("z", "b_z", "b_q")}
     tangent = dataclasses.replace(sweep, kind="tangent")
     return outputs, tangent.bind(residuals | pick(outputs, saved), d_primals, sweep.results)
 

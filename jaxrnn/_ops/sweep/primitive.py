@@ -8,7 +8,7 @@ With `*G` the group axes (one set of weights each), `*B` the batch axes and N = 
     h0, c0, h_last, c_last [*G, *B, H]                             boundary states
 
 `h` and `c` are the carried state, so a skipped step repeats them; `z`, `q` and `gates` are zero
-there. `_core/cell.py` explains those three.
+there. `_core/cell.py` explains those three. The forward sweep may take `z` in place of `b_z`.
 
 The tangent sweep maps tangents of the forward sweep's operands, and terms added to z, q, h and c at
 each step, to the tangents of z, q, h, c, h_last and c_last. The adjoint sweep is its transpose.

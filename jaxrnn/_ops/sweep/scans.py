@@ -39,6 +39,7 @@ def _forward(
     cell = sweep.cell
     # The sums are affine in x, so the map that projects tangents projects x itself too.
     sums = linearised.projections(sweep, primals, pick(primals, ("x", "b_z")))
+    sums = add(sums, pick(primals, ("z",)))
 
     def step(state: Arrays, now: Arrays) -> Arrays:
         flags = now.get("flags")
