@@ -112,15 +112,18 @@ def _jobs(case: Case, backend: Backend) -> list[Any]:
     # Naming the reference would give a cell's `custom_vjp`, which is not what None runs.
     choice = Choice((backend, REFERENCE), named=backend != REFERENCE)
 
-    def values(primals: Any, flags: Any) -> Any:
+    def values(primals: Any, flags: Any, reverse: bool = False) -> Any:
         weights, x, state = primals
         if case.operation == "cell":
             return _cell_in_a_loop(choice, case.cell, weights, x, state)
         stack = Stack((weights,), x, state, case.cell, case.dtype, case.precision, **flags)
+        stack = dataclasses.replace(stack, reverse=reverse)
         return cast(backend.run_network(choice, stack), case.dtype)
 
     gradient = jax.grad(lambda *data: _score(values(*data)))
-    return [values, gradient, jax.grad(lambda *data: _score(gradient(*data)[1]))]
+    # The last job reads backwards, so that a trial takes the kernels through time in both orders.
+    one_way = case.sizes.directions == 1
+    return [values, gradient, jax.grad(lambda *data: _score(gradient(*data, one_way)[1]))]
 
 
 def _score(tree: Any) -> jax.Array:

@@ -55,7 +55,8 @@ class Record:
 
     def ranked(self, candidates: Iterable[Backend]) -> list[Backend]:
         """Those that passed, fastest first."""
-        passed = (one for one in candidates if not self.verdicts[one.label].failure)
+        tried = (one for one in candidates if one.label in self.verdicts)
+        passed = (one for one in tried if not self.verdicts[one.label].failure)
         return sorted(passed, key=lambda one: self.verdicts[one.label].seconds)
 
     def __str__(self) -> str:

@@ -294,6 +294,12 @@ def test_a_vendors_higher_derivatives_go_to_the_next_best(name, fake, emulator, 
     assert "jaxrnn_cuda_tangent_v1" in custom_calls(second)
 
 
+def test_naming_another_platforms_vendor_is_refused_whatever_the_record(use, verdicts):
+    use(Suspect())
+    with pytest.raises(jaxrnn.UnsupportedError, match="platform rocm"):
+        CASE.rnn(CASE.x, implementation="miopen")
+
+
 @pytest.mark.parametrize("winner", ["cuda", "cudnn standard"])
 def test_a_program_traced_for_a_gpu_exports_and_moves(winner, fake, emulator, verdicts):
     verdicts[winner] = taking(0.1)
