@@ -24,6 +24,7 @@ TOTAL_SECONDS = 300.0
 _BATCHES = (1, 7, 31, 127, 511, 1023)
 # The steps are as many as keep a sequence of states near this size, within limits.
 _STATES, _STEPS = 2**22, (12, 96)
+_DISTRIBUTED = "a distributed job runs none: run `python -m jaxrnn tune` with JAXRNN_CACHE_DIR set"
 
 _logger = logging.getLogger("jaxrnn")
 
@@ -69,6 +70,8 @@ def record_for(
         memory.known.setdefault(name, _load(case, device, backends))
     if memory.known[name] is None:
         if reason := _forbidden():
+            if may_trial and reason == _DISTRIBUTED:  # which, unlike the others, nobody asked for
+                warn_once(f"running on the reference what has had no trial, since {reason}")
             return None, f"it has had no trial, and {reason}"
         if not may_trial:
             return None, "it has had no trial yet: the first call runs one, and may then take it"
@@ -129,7 +132,7 @@ def _forbidden() -> str | None:
     if os.environ.get("JAXRNN_TUNE") == "0":
         return "JAXRNN_TUNE=0 forbids one"
     if jax.process_count() > 1:
-        return "a distributed job runs none; run `python -m jaxrnn tune` with JAXRNN_CACHE_DIR set"
+        return _DISTRIBUTED
     # JAX tells only a lowering that it is for export, by when the trial would be over.
     frame = inspect.currentframe()
     while frame is not None:

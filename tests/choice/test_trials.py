@@ -166,7 +166,9 @@ def test_one_trial_serves_two_processes_at_once_and_every_later_one(tmp_path):
     (warm,) = outcomes(as_a_user(**at_home))
     assert warm["children"] == named["children"] == unnamed["children"] == 0
     assert warm["said"] == named["said"] == together[0]["said"]
-    assert "a distributed job runs none" in unnamed["said"]
+    (warning,) = unnamed["warned"]
+    assert all("a distributed job runs none" in text for text in (warning, unnamed["said"]))
+    assert not any(one["warned"] for one in (*together, named, warm))
 
 
 @pytest.mark.parametrize(

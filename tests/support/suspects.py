@@ -85,7 +85,8 @@ def main():
     del BACKENDS["cpu"]
     BACKENDS["cuda"], children = Suspect(), []
     subprocess.Popen = counting_children(children)
-    warnings.simplefilter("error", RuntimeWarning)
-    y, _ = CASE.rnn(CASE.x, CASE.state)
+    with warnings.catch_warnings(record=True) as caught:
+        y, _ = CASE.rnn(CASE.x, CASE.state)
+    warned = [str(one.message) for one in caught if one.category is RuntimeWarning]
     said = str(CASE.rnn.explain(CASE.x))
-    print(json.dumps({"y": y.tolist(), "children": len(children), "said": said}))
+    print(json.dumps({"y": y.tolist(), "children": len(children), "said": said, "warned": warned}))
