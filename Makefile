@@ -11,8 +11,14 @@ NATIVE_SOURCES := $(shell find lib tests -name '*.cc' -o -name '*.h')
 demo: $(VENV)/extra-demo
 	$(BIN)/python -m jaxrnn.demo $(ARGS)
 
+# All other tests, and any that ARGS names, compile as a user's program does.
+COMPILE_BOUND := tests/frameworks tests/interop tests/network/test_properties.py \
+  tests/backends/test_cpu_kernels.py tests/backends/test_cpu_numerics.py \
+  $(addprefix tests/project/test_,benchmarks.py demo.py docs.py saving.py)
+
 test: $(VENV)/extra-test $(VENV)/data
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(or $(ARGS),$(addprefix --ignore=,$(COMPILE_BOUND)))
+	$(if $(ARGS),,tests/support/quick_compile $(BIN)/python -m pytest -n 2 $(COMPILE_BOUND))
 
 # `make test` compiles only a sample of the CUDA kernels.
 kernels: $(VENV)/extra-test

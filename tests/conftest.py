@@ -14,8 +14,6 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# These programs are tiny, so compiling them is nearly all of the suite's time.
-jax.config.update("jax_disable_most_optimizations", True)
 
 with contextlib.suppress(ImportError):  # only the property tests need it
     from hypothesis import HealthCheck, Phase, settings

@@ -123,7 +123,6 @@ def test_memory_stays_flat_and_its_lack_is_survived():
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_disable_most_optimizations", True)
     if hasattr(LIBC, "mallinfo2") and not hasattr(LIBC, "__asan_init"):  # glibc's own heap
         make_ten_thousand_calls()
     run_out_of_memory()

@@ -1,14 +1,15 @@
-"""The CUDA kernels against the oracle, on the emulator and on a real one."""
+"""The CUDA kernels on each route by which blocks exchange a step, and at the edges of a plan."""
 
 import functools
 
+import compositions
 import jax
-import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from cases import CELLS, assert_close, build, case, cast, random_like, score
+from cases import CELLS, assert_close, case, cast, random_like
 from emulation import A100, H100, ROUTES
+from problems import ALL_FLAGS, Problem
 
 import jaxrnn
 
@@ -29,65 +30,29 @@ def take(gpu, monkeypatch):
     return take
 
 
-def random_flags(c):
-    """Real steps and resets, with an empty row."""
-    rng = np.random.default_rng(2)
-    real, resets = rng.random((2, *c.x.shape[:2])) < [[[0.8]], [[0.25]]]
-    real[1:2] = False
-    return real, resets
+def graded(cell, grade, **settings):
+    """A problem, and the implementation, precision and tolerance to check it with."""
+    dtype, precision = ("float32", grade) if grade == "highest" else (grade, None)
+    return Problem(cell, ALL_FLAGS, dtype=dtype, **settings), ("cuda", precision, TOLERANCES[grade])
 
 
-def check(cell, c, grade, reverse=False, tangents=True):
-    """Values and both first derivatives, with NaN at skipped steps of `x` and `y`'s cotangent."""
-    real, resets = random_flags(c)
-    options = {"mask": real, "resets": resets, "implementation": "cuda"}
-    options["precision"] = "highest" if grade == "highest" else None
-
-    def spoil(sequence):
-        return np.where(real[..., None], sequence, np.array(np.nan, sequence.dtype))
-
-    @jax.jit
-    def ours(args, cotangents, direction):
-        def run(w, x, state):
-            return build(cell, w, reverse=reverse)(x, state, **options)
-
-        outputs, pull_back = jax.vjp(run, *args)
-        return outputs, pull_back(cotangents), jax.jvp(run, args, direction)[1] if tangents else ()
-
-    def loops(*args):
-        return oracle.run(cell, *args, real, resets, reverse)
-
-    (dy, d_state), direction = random_like((jax.eval_shape(c.rnn, c.x, c.state), c.args))
-    got = ours((c.weights, spoil(c.x), c.state), (spoil(dy), d_state), direction)
-    args, cotangents, direction = cast((c.args, (dy, d_state), direction), "float64")
-    assert {leaf.dtype for leaf in jax.tree.leaves(got)} == {c.x.dtype}
-    assert_close(got[:2], oracle.with_gradients(loops, args, cotangents), TOLERANCES[grade])
-    if tangents:
-        step = 1e-7
-        moved = (jax.tree.map(lambda a, d, s=s: a + s * d, args, direction) for s in (step, -step))
-        want = jax.tree.map(lambda a, b: (a - b) / (2 * step), *(loops(*m) for m in moved))
-        assert_close(got[2], want, TOLERANCES[grade])
-
-
-def graded_case(cell, grade, **sizes):
-    return case(cell, dtype="float32" if grade == "highest" else grade, **sizes)
-
-
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("cell", CELLS)
-def test_every_cell_sweep_and_route(cell, route, gpu, take):
+@pytest.mark.parametrize(
+    "cell, route, grade",
+    [
+        # The conformance suite has every cell in one block, at an even width.
+        ("gru", "block", "highest"),
+        *((cell, route, "highest") for cell in CELLS for route in ROUTES[1:]),
+        *((CELLS[(m + n) % 3], ROUTES[m], TYPES[n]) for m, n in np.ndindex(3, 3)),
+    ],
+)
+def test_every_sweep_on_every_route(cell, route, grade, gpu, take):
     take(route)
-    c = case(cell, batch=5, steps=6, hidden=WIDTHS[route] + CELLS.index(cell) % 2)
-    check(cell, c, "highest", reverse=CELLS.index(cell) in (1, 2))
-    assert gpu.launches() is None or list(gpu.launches()) == [route]
-
-
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("dtype", TYPES)
-def test_tensor_cores(dtype, route, take):
-    take(route)
-    cell = CELLS[(ROUTES.index(route) + TYPES.index(dtype)) % 3]
-    check(cell, case(cell, batch=5, steps=5, hidden=WIDTHS[route], dtype=dtype), dtype)
+    hidden = WIDTHS[route] + (grade == "highest" and cell in ("gru", "relu"))
+    reverse = grade == "highest" and cell in ("gru", "tanh")
+    p, how = graded(cell, grade, batch=5, steps=6, hidden=hidden, reverse=reverse)
+    p.check(*how)
+    p.check_transform(compositions.jvp, *how)
+    assert gpu.launches() in (None, {route: 4})
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -95,8 +60,9 @@ def test_a_team_takes_several_tiles_and_several_jobs(route, gpu, take):
     """Both directions of 37 rows, on a GPU with room for one team."""
     take(route)
     gpu.pose_as(H100._replace(multiprocessors=1 if route == "block" else 3))
-    c = case("lstm", batch=37, steps=3, hidden=WIDTHS[route], directions=2, bias="ih")
-    check("lstm", c, "highest", tangents=False)
+    sizes = {"batch": 37, "steps": 3, "hidden": WIDTHS[route], "directions": 2}
+    p, how = graded("lstm", "highest", bias="ih", **sizes)
+    p.check(*how)
     assert gpu.launches() in (None, {route: 2})
 
 
@@ -112,7 +78,8 @@ def test_a_team_takes_several_tiles_and_several_jobs(route, gpu, take):
 def test_widths_at_the_edges(cell, hidden, grade, model, plan, gpu, take):
     take(plan)
     gpu.pose_as(model)
-    check(cell, graded_case(cell, grade, steps=3, hidden=hidden), grade, tangents=False)
+    p, how = graded(cell, grade, steps=3, hidden=hidden)
+    p.check(*how)
 
 
 @pytest.mark.parametrize(
@@ -124,32 +91,12 @@ def test_widths_at_the_edges(cell, hidden, grade, model, plan, gpu, take):
         ("gru", "block", "float16"),
     ],
 )
-def test_second_derivatives_have_no_loop(cell, route, grade, gpu, take):
+def test_a_second_derivative_takes_four_launches(cell, route, grade, gpu, take):
     take(route)
-    c = graded_case(cell, grade, steps=4, hidden=WIDTHS[route])
-    real, resets = random_flags(c)
-    options = {"mask": real, "resets": resets, "implementation": "cuda"}
-    options["precision"] = "highest" if grade == "highest" else None
-    direction = random_like(c.args)
-
-    def ours(*args):
-        def loss(w, x, state):
-            outputs = build(cell, w)(x, state, **options)
-            return score(jax.tree.map(lambda a: a.astype("float32"), outputs))
-
-        products = jax.tree.map(jnp.vdot, jax.grad(loss, (0, 1, 2))(*args), direction)
-        return sum(jax.tree.leaves(products))
-
-    def loops(*args):
-        gradient = oracle.gradient(
-            lambda *a: score(oracle.run(cell, *a, real, resets), oracle.np), *args
-        )
-        return oracle.inner(gradient, cast(direction, "float64"))
-
-    program = jax.jit(jax.grad(ours, (0, 1, 2))).lower(*c.args)
-    assert "while" not in program.as_text()
-    want = oracle.gradient(loops, *cast(c.args, "float64"))
-    assert_close(program.compile()(*c.args), want, TOLERANCES[grade])
+    p, how = graded(
+        cell, grade, steps=4, hidden=WIDTHS[route] + ((cell, grade) == ("gru", "highest"))
+    )
+    p.check_transform(compositions.grad_of_grad, *how)
     assert gpu.launches() in (None, {route: 4})
 
 
@@ -226,16 +173,6 @@ def test_float16_second_derivatives_keep_their_range(take):
     assert_close(moved(plain * scales) / scales, moved(plain), 0)
 
 
-def test_a_float32_state_streams_bfloat16_without_loss(take):
-    take("memory")
-    c = case("gru", steps=6, hidden=WIDTHS["memory"], dtype="bfloat16")
-    run = jax.jit(functools.partial(c.rnn, implementation="cuda"))
-    first, state = run(c.x[:, :3], c.state.astype("float32"))
-    second, state = run(c.x[:, 3:], state)
-    whole = run(c.x, c.state.astype("float32"))
-    assert_close((np.concatenate([first, second], 1), state), whole, 0)
-
-
 def test_activations_are_accurate_for_any_input(gpu):
     small = np.geomspace(1e-20, 30, 500)
     z = np.float32([*small, *-small, 0, 1e30, -1e30, np.inf, -np.inf])[:, None]
@@ -247,22 +184,11 @@ def test_activations_are_accurate_for_any_input(gpu):
     np.testing.assert_allclose(sigmoid, 0.5 + 0.5 * np.tanh(z.astype(float) / 2), atol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("cell", ["lstm", "gru"])
-def test_single_steps_to_second_order(cell, dtype, gpu):
-    rng = np.random.default_rng(0)
-    widths = (4 * 37, 37) if cell == "lstm" else (3 * 37, 3 * 37, 37)
-    args = cast([rng.normal(size=(2, 5, width)) for width in widths], dtype)
-    outputs = jax.eval_shape(getattr(jaxrnn.cells, cell), *args)
-    cotangents, direction = random_like((outputs, tuple(args)))
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def derivatives(implementation, args, cotangents, direction):
-        step = functools.partial(getattr(jaxrnn.cells, cell), implementation=implementation)
-        gradient, pull_back = jax.vjp(lambda a, d: jax.vjp(step, *a)[1](d), args, cotangents)
-        return step(*args), gradient, pull_back(direction)
-
-    got = derivatives("cuda", args, cotangents, direction)
-    want = derivatives("reference", *cast((args, cotangents, direction), "float64"))
-    assert_close(got, want, {"float32": 2e-6, "bfloat16": 2**-8, "float16": 2**-11}[dtype])
-    assert gpu.launches() in (None, {"block": 3})
+def test_a_float32_state_streams_bfloat16_to_the_bit(take):
+    take("memory")
+    c = case("lstm", steps=6, hidden=WIDTHS["memory"], dtype="bfloat16")
+    run = jax.jit(functools.partial(c.rnn, implementation="cuda"))
+    first, state = run(c.x[:, :3], cast(c.state, "float32"))
+    second, state = run(c.x[:, 3:], state)
+    whole = run(c.x, cast(c.state, "float32"))
+    assert_close((np.concatenate([first, second], 1), state), whole, 0)

@@ -6,7 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from cases import build, case
+from cases import case
 from checks import custom_calls, lowered
 from fakes import VENDORS, Vendor
 
@@ -40,7 +40,6 @@ def test_a_gradient_is_the_pair_with_an_aliased_reserve(vendor):
         <= native.module.registrations()[vendor.library.platform.upper()].keys()
     )
     assert "output_tuple_indices = [4], operand_index = 6" in program
-    assert "stablehlo.while" not in program
 
 
 def test_constant_lengths_become_an_attribute(vendor):
@@ -64,25 +63,7 @@ def test_another_platform_is_refused(vendor):
             lowered(platform, function, CASE.rnn, CASE.x)
 
 
-@pytest.mark.parametrize(
-    "reason, rnn, arguments",
-    [
-        ("mask", CASE.rnn, {"mask": np.ones((3, 5), bool)}),
-        ("resets", CASE.rnn, {"resets": np.ones((3, 5), bool)}),
-        ("peepholes", case("lstm", peepholes=True).rnn, {}),
-        ("gate_clip", build("lstm", CASE.weights, gate_clip=3.0), {}),
-        ("activation", build("lstm", CASE.weights, activation="relu"), {}),
-        ("gate_activation", build("lstm", CASE.weights, gate_activation="hard_sigmoid"), {}),
-        ("reset_after", build("gru", case("gru").weights, reset_after=False), {}),
-    ],
-)
-def test_what_a_library_lacks_is_declined(reason, rnn, arguments, vendor):
-    with pytest.raises(jaxrnn.UnsupportedError, match=reason):
-        rnn(CASE.x, implementation=vendor.name, **arguments)
-
-
-@pytest.mark.parametrize("shape, reason", [("b, 5, 4", "symbolic"), (f"{2**27}, 5, 4", "elements")])
-def test_shapes_that_a_library_cannot_take_are_declined(shape, reason, vendor):
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
-    with pytest.raises(jaxrnn.UnsupportedError, match=reason):
+def test_too_many_elements_are_unsupported(vendor):
+    x = jax.ShapeDtypeStruct((2**27, 5, 4), np.float32)
+    with pytest.raises(jaxrnn.UnsupportedError, match="elements"):
         jax.eval_shape(loss_on(vendor.name), CASE.rnn, x)

@@ -39,9 +39,8 @@ def compare(make_core, inputs=X, fused=True, batch=3, context=contextlib.nullcon
     parameters = jax.tree.map(lambda a: a / 4, random_like(shapes))
     assert jax.eval_shape(ours.apply, parameters) == jax.eval_shape(theirs.apply, parameters)
     assert ("@execute" in jax.jit(ours.apply).lower(parameters).as_text()) == fused
-    if fused:
-        got, want = (jax.value_and_grad(lambda p, m=m: score(m.apply(p))) for m in (ours, theirs))
-        assert_close(jax.jit(got)(parameters), jax.jit(want)(parameters))
+    got, want = (jax.value_and_grad(lambda p, m=m: score(m.apply(p))) for m in (ours, theirs))
+    assert_close(jax.jit(got)(parameters), jax.jit(want)(parameters))
 
 
 def test_lstm_batch_major():

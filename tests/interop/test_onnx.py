@@ -7,12 +7,9 @@ import jax
 import numpy as np
 import pytest
 from cases import assert_close
+from onnx_models import by_onnxruntime, helper, model_of, numpy_helper, onnx
 
 from jaxrnn.interop import from_onnx, run_onnx_node
-
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
-helper, numpy_helper = onnx.helper, onnx.numpy_helper
 
 
 def test_the_node_tests():
@@ -50,21 +47,6 @@ def random_node(operator, absent=(), **attributes):
     outputs = ["Y", "Y_h", "Y_c"][: 2 + (operator == "LSTM")]
     node = helper.make_node(operator, names, outputs, hidden_size=7, **attributes)
     return node, {name: arrays[name] for name in names if name}
-
-
-def model_of(nodes, arrays, outputs=("Y",)):
-    results = [
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs
-    ]
-    constants = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
-    graph = helper.make_graph(nodes, "graph", [], results, constants)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-
-
-def by_onnxruntime(node, arrays):
-    return onnxruntime.InferenceSession(
-        model_of([node], arrays, node.output).SerializeToString()
-    ).run(None, {})
 
 
 BOTH = {"direction": "bidirectional"}

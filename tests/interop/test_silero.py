@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 from cases import assert_close
-from test_onnx import by_onnxruntime, onnx
+from onnx_models import by_onnxruntime, onnx
 
 from jaxrnn.interop import from_onnx, from_torch
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import pickle
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import assert_close, case, sweep_counts
+from checks import lowered
 
 import jaxrnn
 import jaxrnn.__main__
@@ -94,23 +96,21 @@ def test_standard_activations_run_on_kernels(activation):
     assert rnn.explain(c.x, implementation="reference").implementation == "reference"
 
 
-@pytest.mark.parametrize(
-    ("shape", "time_major", "want"),
-    [
-        ((1, 4), False, "reference"),
-        ((32, 1, 4), False, "reference"),
-        ((1, 32, 4), True, "reference"),
-        ((33, 1, 4), False, "cpu"),
-        ((1, 2, 4), False, "cpu"),
-        ((2, 1, 4), True, "cpu"),
-    ],
-)
-def test_only_one_small_step_passes_the_kernels_over(shape, time_major, want):
-    rnn, x = case("gru").rnn, np.ones(shape, "float32")
-    assert rnn.explain(x, time_major=time_major).implementation == want
-    for name, on_kernels in ((None, want == "cpu"), ("cpu", True)):
-        call = functools.partial(rnn, time_major=time_major, implementation=name)
-        assert bool(sweep_counts(jax.jit(call).lower(x).as_text())) == on_kernels
+@pytest.mark.parametrize("time_major", [False, True])
+def test_explain_names_what_runs(time_major):
+    """Streaming one row should fuse with its neighbours, and a sequence should get the kernels."""
+    rnn, chosen = case("gru").rnn, {}
+    for batch, steps in itertools.product([1, 8, 64, 4096], [1, 100]):
+        x = jax.ShapeDtypeStruct((steps, batch, 4) if time_major else (batch, steps, 4), "float32")
+        chosen[batch, steps] = rnn.explain(x, time_major=time_major).implementation
+        program = lowered("cpu", functools.partial(rnn, time_major=time_major), x)
+        assert bool(sweep_counts(program)) == (chosen[batch, steps] == "cpu")
+    assert (chosen[1, 1], chosen[1, 100], chosen[4096, 100]) == ("reference", "cpu", "cpu")
+
+
+def test_naming_the_kernels_holds_for_one_step():
+    call = functools.partial(case("gru").rnn, implementation="cpu")
+    assert sweep_counts(lowered("cpu", call, np.ones((1, 4), "float32"))) == {"forward": 1}
 
 
 def test_report(capsys):

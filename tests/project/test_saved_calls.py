@@ -42,12 +42,7 @@ def step(cell):
     def ours(implementation, *args):
         return getattr(jaxrnn.cells, cell)(*args, implementation=implementation)
 
-    def loops(gates, *rest):
-        weights = {"weight_ih": np.eye(len(gates)), "weight_hh": np.zeros((len(gates), 3))}
-        if cell == "lstm":
-            return oracle.step(cell, weights, gates, (np.zeros(3), *rest))
-        return oracle.step(cell, weights | {"bias_hh": rest[0]}, gates, rest[1:])[0]
-
+    loops = functools.partial(oracle.single_step, cell)
     return random_like(tuple(np.empty(width, "float32") for width in widths)), ours, loops
 
 

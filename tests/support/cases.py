@@ -84,19 +84,36 @@ def random_like(tree, seed=1):
     return jax.tree.map(lambda a: (rng.integers(-64, 65, a.shape) / 32).astype(a.dtype), tree)
 
 
+def saturate(args, where, size):
+    """The arguments, with numbers of that size and both signs in some of one array."""
+    weights, x, state = jax.tree.map(np.copy, args)
+    # Or a small weight would bring a large input back to where rounding decides its gradient.
+    for name in {"weight_ih_l0", "weight_ih_l0_reverse"} & set(weights):
+        weights[name][:, 0] += np.sign(weights[name][:, 0])
+    part = {"x": x[:, 1::2, 0], "bias": weights["bias_ih_l0"][::3], "c": state[-1][..., ::2]}[where]
+    part[...] = np.copysign(size, part)
+    return weights, x, state
+
+
 def score(outputs, xp=jnp):
     """A loss with curvature, in which each element counts differently. `xp` is a NumPy."""
     phases = random_like(outputs)
     return sum(jax.tree.leaves(jax.tree.map(lambda a, p: xp.sum(xp.cos(a + p)), outputs, phases)))
 
 
-def assert_close(got, want, tolerance=2e-5):
-    """The tolerance is relative to each array's largest element, or to 1."""
+def assert_close(got, want, tolerance=2e-5, floor=0):
+    """The tolerance is relative to each array's own largest element, so zeros must be exact.
+
+    Where a result is a sum that cancels, `floor` gives the size of its terms.
+    """
     got, want = jax.tree.leaves(cast(got, "float64")), jax.tree.leaves(cast(want, "float64"))
+    assert want, "nothing to compare"
     assert [a.shape for a in got] == [a.shape for a in want]
-    for a, b in zip(got, want, strict=True):
-        scale = np.abs(b).max(initial=1)
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=False)
+    for n, (a, b) in enumerate(zip(got, want, strict=True)):
+        scale = np.abs(b[np.isfinite(b)]).max(initial=floor)
+        np.testing.assert_allclose(
+            a, b, rtol=0, atol=tolerance * scale, equal_nan=False, err_msg=f"in array {n}"
+        )
 
 
 def child_environment(**variables):

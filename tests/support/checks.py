@@ -1,4 +1,4 @@
-"""What the tests of both vendors assert about a network."""
+"""What tests read from a lowered program, and a check of a network on a vendor's library."""
 
 import re
 
@@ -8,6 +8,8 @@ import oracle
 from cases import assert_close, build, cast, random_like
 
 LENGTHS = np.array([2, 0, 5], np.int32)
+# Enough steps that a scan is still a loop after any back end's unrolling.
+MANY_STEPS = 40
 REAL = np.arange(5) < LENGTHS[:, None]
 
 
@@ -42,3 +44,9 @@ def lowered(platform, function, *args):
 
 def custom_calls(program):
     return re.findall(r"custom_call @(\w+)", program)
+
+
+def has_loop(program):
+    """A short scan is unrolled away, so this refuses a program with no axis of `MANY_STEPS`."""
+    assert re.search(rf"[<x]{MANY_STEPS}x", program), "too few steps to show a loop"
+    return "stablehlo.while" in program

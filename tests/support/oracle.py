@@ -35,7 +35,7 @@ def random_weights(
 
 
 def logistic(z):
-    return 1 / (1 + np.exp(-z))
+    return (1 + np.tanh(z / 2)) / 2  # whose derivative survives any z
 
 
 def relu(z):
@@ -77,6 +77,17 @@ def step(
         n = activation(bounded(from_x[2] + recurrent))
         return (n + z * (h - n),)
     return ((relu if cell == "relu" else activation)(bounded(total[0])),)
+
+
+def single_step(cell, gates, *rest):
+    """`jaxrnn.cells.lstm` or `gru`, whose arguments already hold the products."""
+    if gates.ndim > 1:
+        return vmap(functools.partial(single_step, cell))(gates, *rest)
+    hidden = len(rest[-1])
+    weights = {"weight_ih": np.eye(len(gates)), "weight_hh": np.zeros((len(gates), hidden))}
+    if cell == "lstm":
+        return step(cell, weights, gates, (np.zeros(hidden), *rest))
+    return step(cell, weights | {"bias_hh": rest[0]}, gates, rest[1:])[0]
 
 
 def episodes(valid, resets):
@@ -142,3 +153,74 @@ def gradient(loss, *args):
 
 def with_gradients(function, args, cotangents):
     return function(*args), gradient(lambda *a: inner(function(*a), cotangents), *args)
+
+
+# JAX's transforms, by Autograd and Python loops, so that a test can write a composition once.
+
+
+def grad(loss, argnums=0):
+    def slope(*args):
+        def of_chosen(chosen):
+            return loss(*(chosen.get(n, a) for n, a in enumerate(args)))
+
+        numbers = argnums if isinstance(argnums, tuple) else (argnums,)
+        (found,) = gradient(of_chosen, {n: args[n] for n in numbers})
+        return tuple(found[n] for n in numbers) if isinstance(argnums, tuple) else found[argnums]
+
+    return slope
+
+
+def vjp(function, *args):
+    return function(*args), lambda bar: gradient(lambda *a: inner(function(*a), bar), *args)
+
+
+def jvp(function, args, direction):
+    def flat(distance):
+        results = function(*tree.map(lambda a, d: a + distance * d, args, direction))
+        return np.concatenate([np.ravel(leaf) for leaf in tree.leaves(results)])
+
+    results = function(*args)
+    leaves, structure = tree.flatten(results)
+    _, slopes = autograd.make_jvp(flat)(0.0)(1.0)
+    ends = np.cumsum([np.size(leaf) for leaf in leaves])
+    return results, structure.unflatten(
+        np.reshape(slopes[end - np.size(leaf) : end], np.shape(leaf))
+        for leaf, end in zip(leaves, ends, strict=True)
+    )
+
+
+def jacfwd(function):
+    """Of a function of one vector."""
+    return lambda u: stack([jvp(function, (u,), (e,))[1] for e in np.eye(len(u))], axis=-1)
+
+
+jacrev = jacfwd
+
+
+def stack(trees, axis=0):
+    return tree.map(lambda *leaves: np.stack(leaves, axis), *trees)
+
+
+def _slices(arrays):
+    count = len(tree.leaves(arrays)[0])
+    return [tree.map(lambda a, n=n: a[n], arrays) for n in range(count)]
+
+
+def vmap(function):
+    return lambda *args: stack([function(*member) for member in _slices(args)])
+
+
+def scan(function, carry, xs):
+    ys = []
+    for x in _slices(xs):
+        carry, y = function(carry, x)
+        ys.append(y)
+    return carry, stack(ys)
+
+
+def checkpoint(function):
+    return function
+
+
+def linear_transpose(function, *args):
+    return vjp(function, *args)[1]

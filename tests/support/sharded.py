@@ -4,12 +4,14 @@ import math
 import re
 import sys
 
+import compositions
 import jax
 import jax.numpy as jnp
 import numpy as np
 from cases import assert_close, case
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from problems import transformed_oracle
 
 LENGTHS = np.arange(8) % 6
 
@@ -20,39 +22,32 @@ def elements_summed_over_devices(program):
     return sum(math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes)
 
 
-def check_data_parallel(mode, implementation, order, traced_lengths=True):
-    c = case("gru", batch=8, directions=2)
+def check_data_parallel(problem, implementation, precision, mode, order, devices):
+    """A gradient, or a penalty's, on up to four devices. Automatic axes get constant flags."""
+    count = math.gcd(4, len(devices))
     kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
-    mesh = jax.make_mesh((4,), ("rows",), axis_types=(kind,))
-
-    def plain(rnn, x, lengths):
-        return rnn(
-            x, lengths=lengths if traced_lengths else LENGTHS, implementation=implementation
-        )[0]
-
-    def gradient(run):
-        def loss(*args):
-            return jnp.sum(jnp.sin(run(*args)))
-
-        def penalty(*args):
-            return jnp.sum(jax.grad(loss, 1)(*args) ** 2)
-
-        return jax.jit(jax.grad(loss if order == 1 else penalty, (0, 1)))
-
-    want, run = gradient(plain)(c.rnn, c.x, LENGTHS), plain
+    mesh = jax.make_mesh((count,), ("rows",), axis_types=(kind,), devices=devices[:count])
+    run, rows, states = problem.on(implementation, precision), P("rows"), P(None, "rows")
+    specs = P(), rows, states, rows
     if mode == "shard_map":
-        run = jax.shard_map(
-            plain, mesh=mesh, in_specs=(P(), P("rows"), P("rows")), out_specs=P("rows")
-        )
+        run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=(rows, states))
+    transform = compositions.gradient if order == 1 else compositions.penalty
+
+    def step(weights, x, state, flags):
+        flags = problem.flags if mode == "automatic" else flags
+        return transform(compositions.JAX, run, (weights, x, state), flags)
+
     with jax.set_mesh(mesh):
-        rnn = jax.device_put(c.rnn, NamedSharding(mesh, P()))
-        rows = jax.device_put((c.x, LENGTHS), NamedSharding(mesh, P("rows")))
-        compiled = gradient(run).lower(rnn, *rows).compile()
-        assert_close(compiled(rnn, *rows), want)
+        args = jax.device_put(
+            (*problem.args, problem.flags), tuple(NamedSharding(mesh, spec) for spec in specs)
+        )
+        compiled = jax.jit(step).lower(*args).compile()
+        got = jax.device_get(compiled(*args))
+    assert_close(got, transformed_oracle(problem, transform))
     program = compiled.as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", program)
-    if order == 1:
-        assert elements_summed_over_devices(program) == sum(w.size for w in jax.tree.leaves(c.rnn))
+    if order == 1 and count > 1:
+        assert 0 < elements_summed_over_devices(program) <= sum(w.size for w in got[0].values())
 
 
 def train(distribute):

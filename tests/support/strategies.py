@@ -1,7 +1,6 @@
 """Random networks and calls for Hypothesis.
 
-`pytest --hypothesis-profile=long tests/test_properties.py tests/test_round_trips.py` draws new
-examples for some minutes.
+`pytest --hypothesis-profile=long -m hypothesis` draws new examples for some minutes.
 """
 
 import dataclasses
@@ -30,8 +29,10 @@ class Design:
 
 
 @st.composite
-def designs(draw, dtypes=("float32", "float64"), widths=SMALL, rare=(), layers=(1, 2), both=True):
-    """`rare` names the departures from the standard cells that may be drawn."""
+def designs(
+    draw, dtypes=("float32", "float64"), widths=SMALL, variants=(), layers=(1, 2), both=True
+):
+    """`variants` names the options that may be drawn."""
     cell, directions = draw(st.sampled_from(CELLS)), draw(st.integers(1, 1 + both))
     sizes = {
         "inputs": draw(widths),
@@ -44,7 +45,7 @@ def designs(draw, dtypes=("float32", "float64"), widths=SMALL, rare=(), layers=(
     options = {}
 
     def wants(name, applies):
-        return name in rare and applies and draw(st.booleans())
+        return name in variants and applies and draw(st.booleans())
 
     if wants("proj", cell == "lstm" and sizes["hidden"] > 1):
         sizes["proj"] = draw(st.integers(1, sizes["hidden"] - 1))

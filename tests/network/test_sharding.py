@@ -12,21 +12,16 @@ import sharded
 from cases import assert_close, case, child_environment, score
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from problems import Problem
 
 
 @pytest.mark.parametrize(
-    ("mode", "implementation", "order"),
-    [
-        ("automatic", "cpu", 1),
-        ("automatic", "cpu", 2),
-        ("automatic", "reference", 1),
-        ("explicit", "cpu", 2),
-        ("explicit", "reference", 1),
-        ("shard_map", "cpu", 1),
-    ],
+    ("mode", "cell", "settings"),
+    [("automatic", "gru", {}), ("explicit", "gru", {}), ("shard_map", "lstm", {"peepholes": True})],
 )
-def test_a_sharded_batch_is_never_gathered(mode, implementation, order):
-    sharded.check_data_parallel(mode, implementation, order)
+def test_a_penalty_on_a_sharded_batch_gathers_nothing(mode, cell, settings):
+    p = Problem(cell, ("lengths",), batch=8, steps=3, **settings)
+    sharded.check_data_parallel(p, None, None, mode, 2, jax.devices("cpu"))
 
 
 def placed(mesh, tree, *spec):

@@ -1,4 +1,4 @@
-"""The ends of the number line: saturation, tiny values and vanishing gradients."""
+"""The CPU kernels at the ends of the number line: saturation, tiny values, vanishing slopes."""
 
 import functools
 
@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from cases import assert_close, build, case, cast, random_like
+from cases import assert_close, build, case, cast, random_like, saturate
 
 import jaxrnn
 
@@ -20,16 +20,6 @@ def with_gradients(cell, implementation, *args):
     return outputs, pull_back(random_like(outputs))
 
 
-def saturate(c, where, size):
-    """The arguments, with numbers of that size and both signs in some of one array."""
-    weights, x, state = jax.tree.map(np.copy, c.args)
-    # Or a small weight would bring a large input back to where rounding decides its gradient.
-    weights["weight_ih_l0"][:, 0] += np.sign(weights["weight_ih_l0"][:, 0])
-    part = {"x": x[:, 1::2, 0], "bias": weights["bias_ih_l0"][::3], "c": state[-1][..., ::2]}[where]
-    part[...] = np.copysign(size, part)
-    return weights, x, state
-
-
 @pytest.mark.parametrize(
     ("cell", "dtype"),
     [("lstm", "float32"), ("gru", "float32"), ("tanh", "float32"), ("lstm", "float64")],
@@ -38,7 +28,7 @@ def test_saturated_gates(cell, dtype):
     c, tolerance = case(cell, hidden=37, dtype=dtype), 2e-5 if dtype == "float32" else 1e-13
     for where in ("x", "bias", "c") if cell == "lstm" else ("x", "bias"):
         for size in (88, 1e3, 1e10, 1e30, np.inf):
-            args = saturate(c, where, size)
+            args = saturate(c.args, where, size)
             got, want = (with_gradients(cell, name, *args) for name in ("cpu", "reference"))
             if size == np.inf and where != "bias":
                 # A slope of 0 times an infinity is NaN, and an infinite `c` may stay so.

@@ -14,7 +14,7 @@ from strategies import WIDTHS, Design, designs, grids, random_steps, seeds, step
 DATA_SETS = 3
 # 16 bits add one rounding to float32's error.
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "bfloat16": 2**-8 + 2e-5, "float16": 2**-11 + 2e-5}
-RARE = ("proj", "peepholes", "reset_after", "gate_clip")
+VARIANTS = ("proj", "peepholes", "reset_after", "gate_clip")
 ALL_STEPS = {"lengths", "mask", "resets"}
 layouts = st.sampled_from(["batch-major", "time-major", "one sequence"])
 
@@ -71,8 +71,10 @@ def test_the_standard_cells_match_the_plain_loop(design, grid, names, layout, im
     check_against_the_plain_loop(design, grid, names, layout, implementation, seed)
 
 
-@given(designs(rare=[*RARE, "reverse"], layers=[1]), grids(20), step_arguments, layouts, seeds)
-def test_the_rare_formulas_match_the_plain_loop(design, grid, names, layout, seed):
+@given(
+    designs(variants=[*VARIANTS, "reverse"], layers=[1]), grids(20), step_arguments, layouts, seeds
+)
+def test_the_cell_variants_match_the_plain_loop(design, grid, names, layout, seed):
     check_against_the_plain_loop(design, grid, names, layout, None, seed)
 
 
@@ -115,7 +117,7 @@ def test_the_adjoint_is_the_tangents_transpose(design, grid, names, implementati
 
 
 @given(
-    designs(widths=WIDTHS, rare=["proj", "reset_after"], both=False),
+    designs(widths=WIDTHS, variants=["proj", "reset_after"], both=False),
     grids(100),
     st.integers(2, 5),
     step_arguments,

@@ -1,0 +1,26 @@
+from typing import ClassVar
+
+import pytest
+
+from conformance.backend import CELL_VARIANTS
+from conformance.programs import THREE_SWEEPS
+from conformance.steps import Steps
+from conformance.suite import Suite
+
+
+class Cuda(Suite, Steps):
+    implementation = "cuda"
+    unsupported = CELL_VARIANTS | {"float64"}
+    # What rounding the product's operands and the stored values costs, with some room.
+    tolerances: ClassVar = {"float32": 3e-3, "float16": 4e-3, "bfloat16": 3e-2}
+    calls = THREE_SWEEPS
+
+
+@pytest.mark.usefixtures("emulator")
+class TestCudaOnTheEmulator(Cuda):
+    long_sequence = 40  # it runs each thread of each step in turn
+
+
+@pytest.mark.gpu
+class TestCudaOnAGpu(Cuda):
+    platform = "cuda"

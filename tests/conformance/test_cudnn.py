@@ -1,0 +1,15 @@
+from conformance.backend import CELL_VARIANTS
+from conformance.vendors import OnAFake, OnAGpu
+
+
+class Cudnn:
+    implementation = "cudnn"
+    unsupported = CELL_VARIANTS - {"w_proj"} | {"mask", "resets", "symbolic"}
+
+
+class TestCudnnOnItsFake(Cudnn, OnAFake):
+    pass
+
+
+class TestCudnnOnAGpu(Cudnn, OnAGpu):
+    platform = "cuda"

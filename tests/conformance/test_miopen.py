@@ -1,0 +1,15 @@
+from conformance.backend import CELL_VARIANTS
+from conformance.vendors import OnAFake, OnAGpu
+
+
+class Miopen:
+    implementation = "miopen"
+    unsupported = CELL_VARIANTS | {"mask", "resets", "symbolic", "float64"}
+
+
+class TestMiopenOnItsFake(Miopen, OnAFake):
+    pass
+
+
+class TestMiopenOnAGpu(Miopen, OnAGpu):
+    platform = "rocm"
