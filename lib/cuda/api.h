@@ -89,12 +89,12 @@ struct Driver : nvidia::Driver {
 
 struct Nvrtc {
   JAXRNN_NVRTC_FUNCTIONS(JAXRNN_DECLARE)
+  int version = 0;
 
+  // Finds the newest NVRTC whose code a driver of this version can run.
+  ffi::Error Open(int driver_version);
   ffi::Error Check(const char* function, NvrtcStatus status) const;
 };
-
-// Finds the newest NVRTC whose code a driver of this version can run.
-ffi::Error LoadNvrtc(int driver_version, Nvrtc& nvrtc);
 
 // For `LoadApi`.
 struct Api : Driver, Nvrtc {

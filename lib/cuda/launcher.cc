@@ -115,6 +115,9 @@ ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& allocator,
 }
 
 ffi::Error LoadStep(const Device& device, Cell cell, bool linear, Format format, Function& kernel) {
+  if (const std::string reason = WhyNoKernels(cell); !reason.empty()) {
+    return {ffi::ErrorCode::kUnimplemented, "jaxrnn: " + reason};
+  }
   return device.Load(StepProgram(cell, linear, format), kernel);
 }
 

@@ -3,11 +3,18 @@
 #include <algorithm>
 #include <optional>
 #include <tuple>
+#include <type_traits>
+
+#include "cuda/kernels/cells.h"
 
 namespace jaxrnn::cuda {
 namespace {
 
 constexpr int kOldestArchitecture = 80;
+
+#define JAXRNN_LACKS(cell, ...) std::is_base_of_v<NoAlgebra, Algebra<Cell::cell, float>>,
+constexpr bool kLacksAlgebra[] = {JAXRNN_CELLS(JAXRNN_LACKS)};
+#undef JAXRNN_LACKS
 
 int LargestCluster(const Gpu& gpu) {
   const int major = gpu.architecture / 10;
@@ -55,6 +62,11 @@ auto Precedence(const Plan& plan) {
 
 }  // namespace
 
+std::string WhyNoKernels(Cell cell) {
+  if (!kLacksAlgebra[static_cast<int>(cell)]) return "";
+  return std::string("the kernels do not have the cell ") + TraitsOf(cell).name;
+}
+
 std::string NameOf(const Plan& plan) {
   return std::string(kRouteNames[static_cast<int>(plan.route)]) + ":" + std::to_string(plan.units);
 }
@@ -62,6 +74,7 @@ std::string NameOf(const Plan& plan) {
 std::vector<Plan> Plans(const Variant& variant, const Gpu& gpu, std::string_view only) {
   std::vector<Plan> plans;
   if (gpu.architecture < kOldestArchitecture || variant.hidden > kMaxHidden) return plans;
+  if (!WhyNoKernels(variant.cell).empty()) return plans;
   const auto consider = [&](Route route, int units) {
     const std::optional<Plan> plan = Fit(variant, route, units, gpu);
     if (!plan) return;
@@ -80,6 +93,7 @@ std::vector<Plan> Plans(const Variant& variant, const Gpu& gpu, std::string_view
 }
 
 std::string WhyNoPlan(const Variant& variant, const Gpu& gpu, std::string_view only) {
+  if (std::string reason = WhyNoKernels(variant.cell); !reason.empty()) return reason;
   if (gpu.architecture < kOldestArchitecture) {
     return "the kernels need an Ampere GPU or a newer one, not sm_" +
            std::to_string(gpu.architecture);

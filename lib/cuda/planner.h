@@ -24,6 +24,9 @@ struct Gpu {
   bool cooperative;  // whether it can launch blocks that are sure to run together
 };
 
+// Why kernels/cells.h cannot serve the cell, or nothing.
+std::string WhyNoKernels(Cell cell);
+
 // Such as "cluster:32", with the units of a block.
 std::string NameOf(const Plan& plan);
 

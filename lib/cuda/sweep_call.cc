@@ -43,22 +43,22 @@ ffi::DataType ValueType(Format format) {
 
 // w_hh comes first, and then a sequence that is always there.
 std::vector<Field> FieldsOf(const Variant& v, Arguments& a) {
-  const bool is_lstm = v.cell == Cell::kLstm, is_gru = v.cell == Cell::kGru;
+  const CellTraits cell = TraitsOf(v.cell);
   const bool is_forward = v.kind == Kind::kForward, is_adjoint = v.kind == Kind::kAdjoint;
-  const int gates = GateCount(v.cell);
+  const int gates = cell.gates;
   const ffi::DataType value = ValueType(v.format), gate = value == ffi::F32 ? ffi::F32 : ffi::F16;
   const ffi::DataType term = value == ffi::F16 && !is_forward ? ffi::F32 : value;
-  const std::string d = is_forward ? "" : "d", state = is_lstm ? "c" : "h";
+  const std::string d = is_forward ? "" : "d", state = cell.reads_c ? "c" : "h";
 
   std::vector<Field> fields = {{"w_hh", kRequired, &a.w_hh, value, kMatrix, gates}};
   const auto add_if = [&](bool has, Field field) {
     if (has) fields.push_back(std::move(field));
   };
   add_if(is_forward, {"z", kRequired, &a.in.z, term, kSequence, gates});
-  add_if(!is_forward, {state, kRequired, &a.states, is_lstm ? ffi::F32 : value, kSequence, 1});
-  add_if(!is_forward && gates > 1, {state + "0", kRequired, &a.first_state, ffi::F32, kEdge, 1});
-  add_if(!is_forward && gates > 1, {"gates", kRequired, &a.gates, gate, kSequence, 4});
-  add_if(is_forward && gates > 1, {"gates", kResult, &a.out.gates, gate, kSequence, 4});
+  add_if(!is_forward, {state, kRequired, &a.states, cell.reads_c ? ffi::F32 : value, kSequence, 1});
+  add_if(!is_forward && cell.saved, {state + "0", kRequired, &a.first_state, ffi::F32, kEdge, 1});
+  add_if(!is_forward && cell.saved, {"gates", kRequired, &a.gates, gate, kSequence, cell.saved});
+  add_if(is_forward && cell.saved, {"gates", kResult, &a.out.gates, gate, kSequence, cell.saved});
   add_if(true, {"flags", kOptional, &a.flags, ffi::S32, kSequence, 0});
   for (Use use : {kOptional, kResult}) {
     Buffers& side = use == kResult ? a.out : a.in;
@@ -67,13 +67,13 @@ std::vector<Field> FieldsOf(const Variant& v, Arguments& a) {
     const Axes bias = use == kResult ? kEdge : kBias;
     const std::string edge = (use == kResult) == is_adjoint ? "0" : "_last";
     add_if(!is_forward, {"dz", use, &side.z, term, kSequence, gates});
-    add_if(!is_forward && is_gru, {"dq", use, &side.q, term, kSequence, gates});
+    add_if(!is_forward && cell.has_q, {"dq", use, &side.q, term, kSequence, gates});
     add_if(has_states, {d + "h", use, &side.h, term, kSequence, 1});
-    add_if(has_states && is_lstm, {d + "c", use, &side.c, ffi::F32, kSequence, 1});
+    add_if(has_states && cell.has_c, {d + "c", use, &side.c, ffi::F32, kSequence, 1});
     add_if(true, {d + "h" + edge, use, &side.h_edge, ffi::F32, kEdge, 1});
-    add_if(is_lstm, {d + "c" + edge, use, &side.c_edge, ffi::F32, kEdge, 1});
+    add_if(cell.has_c, {d + "c" + edge, use, &side.c_edge, ffi::F32, kEdge, 1});
     add_if(has_biases, {d + "b_z", use, &side.b_z, ffi::F32, bias, gates});
-    add_if(has_biases && is_gru, {d + "b_q", use, &side.b_q, ffi::F32, bias, gates});
+    add_if(has_biases && cell.has_q, {d + "b_q", use, &side.b_q, ffi::F32, bias, gates});
   }
   return fields;
 }

@@ -11,6 +11,7 @@ import emulation
 import pytest
 from cases import CELLS
 from emulation import A10, A100, B200, FORMATS, H100, H100_PCIE, KINDS
+from fakes import LIB, compile_source
 
 # A width for each route, in the two sizes of operand. The largest fill the registers.
 WIDTHS = {"block": (64, 61), "cluster": (512, 250), "memory": (1024, 1024)}
@@ -73,6 +74,24 @@ def test_the_first_plan_of_an_lstm(hidden, format, model, want, registered_fake)
     for kind in KINDS:
         plans = emulation.plans(registered_fake, "lstm", kind, format, hidden, model)
         assert (plans[0].name if plans else None) == want
+
+
+def test_a_cell_with_no_algebra_is_declined_with_a_reason(tmp_path):
+    head = "#define JAXRNN_CELLS(F)"
+    row = 'F(kNew, "new", 2, 3, false, true, false, true)'
+    (tmp_path / "cell.h").write_text((LIB / "cell.h").read_text().replace(head, f"{head} {row}"))
+    source = """
+        #include <iostream>
+        #include "cuda/planner.cc"
+        using namespace jaxrnn::cuda;
+        int main() {
+          const Variant variant{jaxrnn::Cell::kNew, Kind::kForward, Format::kF32, 8};
+          const Gpu gpu{90, 132, 227 << 10, true};
+          std::cout << Plans(variant, gpu, "").size() << ", " << WhyNoPlan(variant, gpu, "");
+        }"""
+    compile_source(source, "-iquote", tmp_path, "-o", tmp_path / "ask")
+    answer = subprocess.check_output(tmp_path / "ask", text=True)
+    assert answer == "0, the kernels do not have the cell new"
 
 
 def assert_compiles(fake, program, model):

@@ -1,12 +1,10 @@
 // A cell thread's loads and stores in device memory.
 #pragma once
 
-#include "cuda/kernels/cells.h"
 #include "cuda/kernels/team.h"
 
 namespace jaxrnn::cuda {
 
-constexpr bool kIsLstm = kCell == Cell::kLstm, kIsGru = kCell == Cell::kGru;
 // Only float32 buffers may have an odd width, and their pairs are not aligned.
 constexpr bool kOddWidth = kHidden % 2 == 1;
 
@@ -104,7 +102,7 @@ class Job {
 struct Inputs {
   Terms<Pair> terms;  // to add at this step
   Residuals<Pair> residuals;
-  Slopes<Pair> slopes;  // left for the step to derive
+  decltype(CellAlgebra::Linearise({})) slopes;  // left for the step to derive
   int flags;
   bool is_padding;
 };
@@ -161,7 +159,9 @@ class Feed {
 
  private:
   static constexpr int kPlace = kLayout.streams * kLayout.cell_threads;  // pairs for one turn
-  static constexpr bool kIsLinear = kKind != Kind::kForward, kReadsPast = kIsLinear && kGates > 1;
+  static constexpr bool kReadsNewState = ReadsNewState(kTraits);
+  static constexpr bool kIsLinear = kKind != Kind::kForward,
+                        kReadsPast = kIsLinear && kTraits.saved;
 
   JAXRNN_INLINE Pair* Slot(int slot) const {
     Pair* own = reinterpret_cast<Pair*>(SharedMemory() + kLayout.feed_at) + ThreadIndex();
@@ -176,16 +176,16 @@ class Feed {
 #pragma unroll
       for (int i = 0; i < parts; ++i) visit(type, slot++, pairs[i], buffer, parts, i, is_past);
     };
-    using State = Choose<kIsLstm, F32, Types::Value>;
+    using State = Choose<kTraits.reads_c, F32, Types::Value>;
     stream(Types::Term{}, inputs.terms.z, a_.in.z, kGates);
     if (!kIsLinear) return;
     stream(Types::Term{}, &inputs.terms.h, a_.in.h, 1);
-    if (kIsGru) stream(Types::Term{}, inputs.terms.q, a_.in.q, kGates);
-    if (kIsLstm) stream(F32{}, &inputs.terms.c, a_.in.c, 1);
-    if (!kIsGru) stream(State{}, &inputs.residuals.state, a_.states, 1);
-    if (kGates == 1) return;
+    if (kTraits.has_q) stream(Types::Term{}, inputs.terms.q, a_.in.q, kGates);
+    if (kTraits.has_c) stream(F32{}, &inputs.terms.c, a_.in.c, 1);
+    if (kReadsNewState) stream(State{}, &inputs.residuals.state, a_.states, 1);
+    if (!kReadsPast) return;
     stream(State{}, &inputs.residuals.previous_state, a_.states, 1, /*is_past=*/true);
-    stream(Types::Gate{}, inputs.residuals.gates, a_.gates, 4);
+    stream(Types::Gate{}, inputs.residuals.gates, a_.gates, kTraits.saved);
   }
 
   const Arguments& a_;

@@ -1,28 +1,39 @@
-// Each cell's step and its two linearisations.
+// Each cell's step and its two linearisations. With its row in cell.h, a specialisation of
+// `Algebra` is all that a cell needs here. One that has none is unsupported on this back end.
+//
+// `T` is a pair of floats in a sweep, and a number with its tangent in a single step. It has +, -
+// and *, is made from a float, and takes these functions:
+//
+//   Sigmoid(x), Tanh(x)
+//   IfPositive(x, a, b)   a where x > 0, and otherwise b
+//   Clamped(x)            for a saved value with no bound: it stays finite in the type of `gates`
 #pragma once
 
-#include "cuda/kernels/numbers.h"
+#include "cuda/kernels/plan.h"
 
 namespace jaxrnn::cuda {
 
-// What a step maps, in place: the sums and the states, or their tangents or cotangents.
+// What a step maps, in place: the sums and the states, or their tangents or cotangents. Unless the
+// cell `has_q`, z holds z + q.
 template <typename T>
 struct Terms {
-  T z[4], q[4], h, c;
+  T z[kMaxParts], q[kMaxParts], h, c;
 };
 
-// What fixes a step's linearisation. The states are an LSTM's c, and another cell's h.
+// What fixes a step's linearisation. The states are c if the cell `reads_c`, and otherwise h. A
+// cell that saves `gates` gets its previous state, and `ReadsNewState` says which get the new one.
 template <typename T>
 struct Residuals {
-  T gates[4], state, previous_state;
+  T gates[kMaxParts], state, previous_state;
 };
 
-// The coefficients of the linearisation, which need not wait for the step's product.
+// `Linearise` does the work that need not wait for the step's product. It returns whatever
+// `Tangent` and `Adjoint` want to be given, such as this.
 template <typename T>
 struct Slopes {
-  T sum[4];  // of each gate's sum
-  T kept;    // of the previous state
-  T inner;   // of an LSTM's h in c, and of a GRU's n-sum in q_n
+  T sum[kMaxParts];  // of each gate's sum
+  T kept;            // of the previous state
+  T inner;           // of an LSTM's h in c, and of a GRU's n-sum in q_n
 };
 
 template <typename T>
@@ -35,55 +46,50 @@ JAXRNN_INLINE T TanhSlope(T y) {
   return (1.f - y) * (1.f + y);
 }
 
-template <Cell kCell, typename Math>
-struct Algebra;
+struct NoAlgebra {};
 
-template <typename Math>
-struct Algebra<Cell::kLstm, Math> {
-  template <typename T>
-  static JAXRNN_INLINE void Forward(Terms<T>& s, T (&gates)[4]) {
-    const T i = gates[0] = Math::Sigmoid(s.z[0]), f = gates[1] = Math::Sigmoid(s.z[1]);
-    const T g = gates[2] = Math::Tanh(s.z[2]), o = gates[3] = Math::Sigmoid(s.z[3]);
+template <Cell kCell, typename T>
+struct Algebra : NoAlgebra {};
+
+template <typename T>
+struct Algebra<Cell::kLstm, T> {
+  static JAXRNN_INLINE void Forward(Terms<T>& s, T* gates) {
+    const T i = gates[0] = Sigmoid(s.z[0]), f = gates[1] = Sigmoid(s.z[1]);
+    const T g = gates[2] = Tanh(s.z[2]), o = gates[3] = Sigmoid(s.z[3]);
     s.c = f * s.c + i * g;
-    s.h = o * Math::Tanh(s.c);
+    s.h = o * Tanh(s.c);
   }
 
-  template <typename T>
   static JAXRNN_INLINE Slopes<T> Linearise(const Residuals<T>& v) {
     const T i = v.gates[0], f = v.gates[1], g = v.gates[2], o = v.gates[3];
-    const T squashed = Math::Tanh(v.state);
+    const T squashed = Tanh(v.state);
     return {{g * SigmoidSlope(i), v.previous_state * SigmoidSlope(f), i * TanhSlope(g),
              squashed * SigmoidSlope(o)},
             f,
             o * TanhSlope(squashed)};
   }
 
-  template <typename T>
   static JAXRNN_INLINE void Tangent(const Slopes<T>& k, Terms<T>& d) {
     d.c = k.kept * d.c + k.sum[0] * d.z[0] + k.sum[1] * d.z[1] + k.sum[2] * d.z[2];
     d.h = k.sum[3] * d.z[3] + k.inner * d.c;
   }
 
-  template <typename T>
   static JAXRNN_INLINE void Adjoint(const Slopes<T>& k, Terms<T>& d) {
     const T dc = d.c + k.inner * d.h;
     d = {{k.sum[0] * dc, k.sum[1] * dc, k.sum[2] * dc, k.sum[3] * d.h}, {}, 0.f, k.kept * dc};
   }
 };
 
-template <typename Math>
-struct Algebra<Cell::kGru, Math> {
-  template <typename T>
-  static JAXRNN_INLINE void Forward(Terms<T>& s, T (&gates)[4]) {
-    const T r = gates[0] = Math::Sigmoid(s.z[0] + s.q[0]);
-    const T u = gates[1] = Math::Sigmoid(s.z[1] + s.q[1]);
-    const T n = gates[2] = Math::Tanh(s.z[2] + r * s.q[2]);
-    gates[3] = s.q[2];
+template <typename T>
+struct Algebra<Cell::kGru, T> {
+  static JAXRNN_INLINE void Forward(Terms<T>& s, T* gates) {
+    const T r = gates[0] = Sigmoid(s.z[0] + s.q[0]), u = gates[1] = Sigmoid(s.z[1] + s.q[1]);
+    const T n = gates[2] = Tanh(s.z[2] + r * s.q[2]);
+    gates[3] = Clamped(s.q[2]);  // infinity would make its zero slope a NaN
     s.h = (1.f - u) * n + u * s.h;
   }
 
   // The slope of r's sum is in n's sum, and the others are in h.
-  template <typename T>
   static JAXRNN_INLINE Slopes<T> Linearise(const Residuals<T>& v) {
     const T r = v.gates[0], u = v.gates[1], n = v.gates[2], q_n = v.gates[3];
     return {
@@ -92,53 +98,35 @@ struct Algebra<Cell::kGru, Math> {
         r};
   }
 
-  template <typename T>
   static JAXRNN_INLINE void Tangent(const Slopes<T>& k, Terms<T>& d) {
     const T sum_n = d.z[2] + k.inner * d.q[2] + k.sum[0] * (d.z[0] + d.q[0]);
     d.h = k.kept * d.h + k.sum[1] * (d.z[1] + d.q[1]) + k.sum[2] * sum_n;
   }
 
-  template <typename T>
   static JAXRNN_INLINE void Adjoint(const Slopes<T>& k, Terms<T>& d) {
     const T n = k.sum[2] * d.h, u = k.sum[1] * d.h, r = k.sum[0] * n;
     d = {{r, u, n}, {r, u, k.inner * n}, k.kept * d.h, 0.f};
   }
 };
 
-// A cell of one gate, whose slope follows from h.
-template <typename Unit>
-struct Simple {
-  static JAXRNN_INLINE void Forward(Terms<Pair>& s, Pair (&)[4]) { s.h = Unit::Value(s.z[0]); }
-
-  static JAXRNN_INLINE Slopes<Pair> Linearise(const Residuals<Pair>& v) {
-    return {{Unit::Slope(v.state)}, 0.f, 0.f};
-  }
-
-  static JAXRNN_INLINE void Tangent(const Slopes<Pair>& k, Terms<Pair>& d) {
-    d.h = Unit::Times(k.sum[0], d.z[0]);
-  }
-
-  static JAXRNN_INLINE void Adjoint(const Slopes<Pair>& k, Terms<Pair>& d) {
-    d = {{Unit::Times(k.sum[0], d.h)}, {}, 0.f, 0.f};
-  }
-};
-
-template <typename Math>
-struct Algebra<Cell::kTanh, Math> : Simple<Algebra<Cell::kTanh, Math>> {
-  static JAXRNN_INLINE Pair Value(Pair z) { return Math::Tanh(z); }
-  static JAXRNN_INLINE Pair Slope(Pair h) { return TanhSlope(h); }
-  static JAXRNN_INLINE Pair Times(Pair slope, Pair d) { return slope * d; }
+template <typename T>
+struct Algebra<Cell::kTanh, T> {
+  static JAXRNN_INLINE void Forward(Terms<T>& s, T*) { s.h = Tanh(s.z[0]); }
+  static JAXRNN_INLINE T Linearise(const Residuals<T>& v) { return TanhSlope(v.state); }
+  static JAXRNN_INLINE void Tangent(T slope, Terms<T>& d) { d.h = slope * d.z[0]; }
+  static JAXRNN_INLINE void Adjoint(T slope, Terms<T>& d) { d = {{slope * d.h}, {}, 0.f, 0.f}; }
 };
 
 // Selects keep a NaN in the value, and keep it out of a derivative whose slope is zero.
-template <typename Math>
-struct Algebra<Cell::kRelu, Math> : Simple<Algebra<Cell::kRelu, Math>> {
-  static JAXRNN_INLINE Pair Value(Pair z) {
-    return {z.low < 0 ? 0 : z.low, z.high < 0 ? 0 : z.high};
+template <typename T>
+struct Algebra<Cell::kRelu, T> {
+  static JAXRNN_INLINE void Forward(Terms<T>& s, T*) {
+    s.h = IfPositive(0.f - s.z[0], 0.f, s.z[0]);
   }
-  static JAXRNN_INLINE Pair Slope(Pair h) { return h; }
-  static JAXRNN_INLINE Pair Times(Pair h, Pair d) {
-    return {h.low > 0 ? d.low : 0, h.high > 0 ? d.high : 0};
+  static JAXRNN_INLINE T Linearise(const Residuals<T>& v) { return v.state; }
+  static JAXRNN_INLINE void Tangent(T h, Terms<T>& d) { d.h = IfPositive(h, d.z[0], 0.f); }
+  static JAXRNN_INLINE void Adjoint(T h, Terms<T>& d) {
+    d = {{IfPositive(h, d.h, 0.f)}, {}, 0.f, 0.f};
   }
 };
 

@@ -3,7 +3,6 @@
 
 #include "cuda/kernels/plan.h"
 
-#define JAXRNN_INLINE __forceinline__
 #define JAXRNN_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 
 namespace jaxrnn::cuda {

@@ -29,6 +29,10 @@ JAXRNN_INLINE Pair operator+(Pair a, Pair b) { return {a.low + b.low, a.high + b
 JAXRNN_INLINE Pair operator-(Pair a, Pair b) { return {a.low - b.low, a.high - b.high}; }
 JAXRNN_INLINE Pair operator*(Pair a, Pair b) { return {a.low * b.low, a.high * b.high}; }
 
+JAXRNN_INLINE Pair IfPositive(Pair x, Pair a, Pair b) {
+  return {x.low > 0 ? a.low : b.low, x.high > 0 ? a.high : b.high};
+}
+
 // A select, never a product with a mask, which would let NaN through.
 JAXRNN_INLINE Pair ZeroIf(bool zero, Pair x) { return {zero ? 0 : x.low, zero ? 0 : x.high}; }
 
@@ -108,9 +112,6 @@ struct Activations {
     const float far = 1 - 2 * Sigmoid(-2 * x);
     return s < 0.125f ? x + x * s * tail : far;
   }
-
-  static JAXRNN_INLINE Pair Sigmoid(Pair x) { return {Sigmoid(x.low), Sigmoid(x.high)}; }
-  static JAXRNN_INLINE Pair Tanh(Pair x) { return {Tanh(x.low), Tanh(x.high)}; }
 };
 
 }  // namespace jaxrnn::cuda

@@ -3,6 +3,12 @@
 
 #include "cell.h"
 
+#ifdef __CUDACC__
+#define JAXRNN_INLINE __forceinline__
+#else
+#define JAXRNN_INLINE inline
+#endif
+
 namespace jaxrnn::cuda {
 
 using Index = long long;
@@ -23,6 +29,18 @@ template <typename T>
 constexpr T CeilDiv(T a, T b) {
   return (a + b - 1) / b;
 }
+
+// The widest that any cell's z or `gates` is, in multiples of H.
+constexpr int MaxParts(int from = 0) {
+  if (from == kCellCount) return 0;
+  const CellTraits cell = TraitsOf(Cell(from));
+  const int own = cell.gates > cell.saved ? cell.gates : cell.saved, rest = MaxParts(from + 1);
+  return own > rest ? own : rest;
+}
+constexpr int kMaxParts = MaxParts();
+
+// Whether the linear sweeps load a step's new state. An h follows from the saved gates, if any.
+constexpr bool ReadsNewState(CellTraits cell) { return cell.reads_c || !cell.saved; }
 
 // What a call asks of a kernel. The steps and the batch are not in it.
 struct Variant {
@@ -47,7 +65,8 @@ struct Plan {
 struct Layout {
   constexpr explicit Layout(const Plan& plan) {
     const Variant& v = plan.variant;
-    const int gates = GateCount(v.cell);
+    const CellTraits cell = TraitsOf(v.cell);
+    const int gates = cell.gates;
     const bool gathers = v.kind != Kind::kAdjoint;
     const bool narrow =
         v.format == Format::kBf16 || (v.format == Format::kF16 && v.kind == Kind::kForward);
@@ -71,7 +90,9 @@ struct Layout {
     pollers = message < most ? message : most;
     inbox = gathers ? operand : plan.route == Route::kMemory ? pollers : sums;
     handoff = gathers ? sums : operand;
-    streams = v.kind == Kind::kForward ? gates + 1 : gates == 1 ? 4 : 13;
+    const int terms = cell.has_q * gates + cell.state_parts();
+    const int residuals = ReadsNewState(cell) + (cell.saved ? 1 + cell.saved : 0);
+    streams = 1 + gates + (v.kind == Kind::kForward ? 0 : terms + residuals);
 
     weights_at = kMaxTiles;  // after two barriers for each tile
     handoffs_at = weights_at + 2 * shared_fragments * kThreads;
@@ -114,7 +135,7 @@ struct Buffers {
 
 struct Arguments {
   void *w_hh, *flags;
-  // For the linear sweeps: the gates, and an LSTM's c or another cell's h with its initial value.
+  // For the linear sweeps: the saved gates, and the state that the cell reads with its first value.
   void *gates, *states, *first_state;
   Buffers in, out;
   void* mailboxes;  // all bits set

@@ -58,7 +58,7 @@ class Gather : public Product {
  public:
   using Product::Product;
 
-  JAXRNN_INLINE void Begin(Message message, const Pair (&h)[4]) {
+  JAXRNN_INLINE void Begin(Message message, const Pair (&h)[kMaxParts]) {
     if (!IsCellThread()) return;
     if constexpr (kRoute == Route::kBlock) {
       PutOperand(message.Inbox(), Unit(), h[0]);
@@ -77,7 +77,7 @@ class Gather : public Product {
     }
   }
 
-  JAXRNN_INLINE void Finish(Message message, Pair (&sums)[4]) {
+  JAXRNN_INLINE void Finish(Message message, Pair (&sums)[kMaxParts]) {
     Packet* parts = NextHandoff();
     matrix.Multiply(exchange.Receive(message),
                     [=](int split, int output, int row_pair, const Packet& packet) {
@@ -117,7 +117,7 @@ class Scatter : public Product {
  public:
   using Product::Product;
 
-  JAXRNN_INLINE void Begin(Message message, const Pair (&dz)[4]) {
+  JAXRNN_INLINE void Begin(Message message, const Pair (&dz)[kMaxParts]) {
     Packet* operand = NextHandoff();
     if (IsCellThread()) {
 #pragma unroll
@@ -133,7 +133,7 @@ class Scatter : public Product {
     });
   }
 
-  JAXRNN_INLINE void Finish(Message message, Pair (&dh)[4]) {
+  JAXRNN_INLINE void Finish(Message message, Pair (&dh)[kMaxParts]) {
     const Packet* parts = exchange.Receive(message);
     exchange.Prefetch(message.Next());
     if (IsCellThread())

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/kernels/cells.h"
+#include "cuda/kernels/numbers.h"
 
 namespace jaxrnn::cuda {
 
@@ -20,16 +21,16 @@ JAXRNN_INLINE Dual operator*(Dual a, Dual b) {
   return {a.value * b.value, a.value * b.tangent + a.tangent * b.value};
 }
 
-struct DualActivations {
-  static JAXRNN_INLINE Dual Sigmoid(Dual x) {
-    const float y = Activations<false>::Sigmoid(x.value);
-    return {y, SigmoidSlope(y) * x.tangent};
-  }
-  static JAXRNN_INLINE Dual Tanh(Dual x) {
-    const float y = Activations<false>::Tanh(x.value);
-    return {y, TanhSlope(y) * x.tangent};
-  }
-};
+JAXRNN_INLINE Dual Sigmoid(Dual x) {
+  const float y = Activations<false>::Sigmoid(x.value);
+  return {y, SigmoidSlope(y) * x.tangent};
+}
+JAXRNN_INLINE Dual Tanh(Dual x) {
+  const float y = Activations<false>::Tanh(x.value);
+  return {y, TanhSlope(y) * x.tangent};
+}
+JAXRNN_INLINE Dual IfPositive(Dual x, Dual a, Dual b) { return x.value > 0 ? a : b; }
+JAXRNN_INLINE Dual Clamped(Dual x) { return x; }  // a single step saves nothing
 
 // One unit of one row, in buffers [rows, parts, H].
 struct Element {
@@ -57,17 +58,17 @@ struct Element {
 
 // Every read precedes every write, since a result may be the memory of an operand.
 JAXRNN_INLINE void StepElement(const StepArguments& a, const Element& at) {
-  using CellAlgebra = Algebra<kCell, DualActivations>;
-  constexpr int kGates = GateCount(kCell);
-  constexpr bool kIsLstm = kCell == Cell::kLstm;
+  using CellAlgebra = Algebra<kCell, Dual>;
+  constexpr CellTraits kTraits = TraitsOf(kCell);
+  constexpr int kGates = kTraits.gates;
   Terms<Dual> step{}, pulled{};
   Residuals<Dual> residuals;
 #pragma unroll
   for (int gate = 0; gate < kGates; ++gate) {
     step.z[gate] = at.Read(a.values.z, a.tangents.z, kGates, gate);
-    if (!kIsLstm) step.q[gate] = at.Read(a.values.q, a.tangents.q, kGates, gate);
+    if (kTraits.has_q) step.q[gate] = at.Read(a.values.q, a.tangents.q, kGates, gate);
   }
-  (kIsLstm ? step.c : step.h) = residuals.previous_state =
+  (kTraits.reads_c ? step.c : step.h) = residuals.previous_state =
       at.Read(a.values.previous, a.tangents.previous);
   if (kLinear)
     pulled.h = at.Read(a.values.h, a.tangents.h), pulled.c = at.Read(a.values.c, a.tangents.c);
@@ -77,14 +78,14 @@ JAXRNN_INLINE void StepElement(const StepArguments& a, const Element& at) {
   at.Write(a.results.c, step.c);
   if (!kLinear) return;
 
-  residuals.state = step.c;
+  residuals.state = kTraits.reads_c ? step.c : step.h;
   CellAlgebra::Adjoint(CellAlgebra::Linearise(residuals), pulled);
 #pragma unroll
   for (int gate = 0; gate < kGates; ++gate) {
     at.Write(a.results.z, pulled.z[gate], kGates, gate);
-    if (!kIsLstm) at.Write(a.results.q, pulled.q[gate], kGates, gate);
+    if (kTraits.has_q) at.Write(a.results.q, pulled.q[gate], kGates, gate);
   }
-  at.Write(a.results.previous, kIsLstm ? pulled.c : pulled.h);
+  at.Write(a.results.previous, kTraits.reads_c ? pulled.c : pulled.h);
 }
 
 JAXRNN_KERNEL(kThreads) jaxrnn_kernel(const StepArguments a) {

@@ -6,26 +6,24 @@
 
 namespace jaxrnn::cuda {
 
-using CellAlgebra = Algebra<kCell, Activations<kPlan.variant.format == Format::kBf16>>;
-
 struct alignas(kPacketBytes) State {
   Pair h, c;
 };
 
 struct Outputs {
   Terms<Pair> terms;
-  Pair gates[4];
-  Pair operand[4];  // of the next product
+  Pair gates[kMaxParts];
+  Pair operand[kMaxParts];  // of the next product
 };
 
 // The sum that the product with w_hh belongs to.
-JAXRNN_INLINE Pair* Recurrent(Terms<Pair>& terms) { return kIsGru ? terms.q : terms.z; }
+JAXRNN_INLINE Pair* Recurrent(Terms<Pair>& terms) { return kTraits.has_q ? terms.q : terms.z; }
 
 JAXRNN_INLINE void AddSums(Terms<Pair>& to, const Terms<Pair>& terms) {
 #pragma unroll
   for (int gate = 0; gate < kGates; ++gate) {
     to.z[gate] = to.z[gate] + terms.z[gate];
-    if (kIsGru) to.q[gate] = to.q[gate] + terms.q[gate];
+    if (kTraits.has_q) to.q[gate] = to.q[gate] + terms.q[gate];
   }
 }
 
@@ -38,7 +36,7 @@ JAXRNN_INLINE void ZeroSumsIf(bool zero, Terms<Pair>& terms) {
 }
 
 // The sums and previous states of a step that runs onward in time.
-JAXRNN_INLINE Terms<Pair> Enter(Terms<Pair> terms, const Pair (&product)[4], State state,
+JAXRNN_INLINE Terms<Pair> Enter(Terms<Pair> terms, const Pair (&product)[kMaxParts], State state,
                                 int flags) {
 #pragma unroll
   for (int gate = 0; gate < kGates; ++gate) {
@@ -56,20 +54,19 @@ class ForwardStep {
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
       biases_.z[gate] = LoadFloats(a.in.b_z, job.group(), kGates, gate);
-      if (kIsGru) biases_.q[gate] = LoadFloats(a.in.b_q, job.group(), kGates, gate);
+      if (kTraits.has_q) biases_.q[gate] = LoadFloats(a.in.b_q, job.group(), kGates, gate);
     }
   }
 
   JAXRNN_INLINE void Prepare(Inputs& in) const { AddSums(in.terms, biases_); }
 
-  JAXRNN_INLINE Outputs Take(const Inputs& in, const Pair (&product)[4], State& state) {
+  JAXRNN_INLINE Outputs Take(const Inputs& in, const Pair (&product)[kMaxParts], State& state) {
     Outputs out{};
     out.terms = Enter(in.terms, product, state, in.flags);
     CellAlgebra::Forward(out.terms, out.gates);
     if (!(in.flags & kSkip)) state = {out.terms.h, out.terms.c};
     out.terms.h = out.operand[0] = state.h;
     out.terms.c = state.c;
-    if (kIsGru && sizeof(Types::Gate::Single) == 2) out.gates[3] = WithinF16(out.gates[3]);
 #pragma unroll
     for (Pair& gate : out.gates) gate = ZeroIf(in.flags & kSkip, gate);
     return out;
@@ -78,12 +75,6 @@ class ForwardStep {
   JAXRNN_INLINE void Close(const Arguments&, const Job&) const {}
 
  private:
-  // A GRU's q_n is the one saved value with no bound. Infinity would make its zero slope a NaN.
-  static JAXRNN_INLINE Pair WithinF16(Pair pair) {
-    const auto bounded = [](float x) { return x > 65504 ? 65504 : x < -65504 ? -65504 : x; };
-    return {bounded(pair.low), bounded(pair.high)};
-  }
-
   Terms<Pair> biases_{};
 };
 
@@ -97,7 +88,7 @@ struct LinearStep {
 struct TangentStep : LinearStep {
   JAXRNN_INLINE TangentStep(const Arguments&, const Job&) {}
 
-  JAXRNN_INLINE Outputs Take(const Inputs& in, const Pair (&product)[4], State& state) {
+  JAXRNN_INLINE Outputs Take(const Inputs& in, const Pair (&product)[kMaxParts], State& state) {
     Outputs out{};
     out.terms = Enter(in.terms, product, state, in.flags);
     CellAlgebra::Tangent(in.slopes, out.terms);
@@ -116,7 +107,7 @@ class AdjointStep : public LinearStep {
   JAXRNN_INLINE AdjointStep(const Arguments&, const Job&) {}
 
   // `state` lacks the part of dh that comes through the product.
-  JAXRNN_INLINE Outputs Take(const Inputs& in, const Pair (&product)[4], State& state) {
+  JAXRNN_INLINE Outputs Take(const Inputs& in, const Pair (&product)[kMaxParts], State& state) {
     Outputs out{};
     const State whole = {state.h + in.terms.h + product[0], state.c + in.terms.c};
     out.terms.h = whole.h, out.terms.c = whole.c;
@@ -139,7 +130,7 @@ class AdjointStep : public LinearStep {
 #pragma unroll 1
     for (int tile = 0; tile < kTileCount && job.Has(tile); ++tile) {
       StoreParts<F32, kGates>(a.out.b_z, job.EdgeRow(tile), biases_.z);
-      if (kIsGru) StoreParts<F32, kGates>(a.out.b_q, job.EdgeRow(tile), biases_.q);
+      if (kTraits.has_q) StoreParts<F32, kGates>(a.out.b_q, job.EdgeRow(tile), biases_.q);
       ZeroSumsIf(true, biases_);
     }
   }
@@ -153,12 +144,12 @@ using Step = Choose<kKind == Kind::kForward, ForwardStep,
 
 JAXRNN_INLINE void StoreOutputs(const Buffers& to, Index row, const Outputs& out) {
   StoreParts<Types::Term, 1>(to.h, row, &out.terms.h);
-  if (kIsLstm) StoreParts<F32, 1>(to.c, row, &out.terms.c);
+  if (kTraits.has_c) StoreParts<F32, 1>(to.c, row, &out.terms.c);
   if (kKind == Kind::kForward) {
-    if (kGates > 1) StoreParts<Types::Gate, 4>(to.gates, row, out.gates);
+    StoreParts<Types::Gate, kTraits.saved>(to.gates, row, out.gates);
   } else {
     StoreParts<Types::Term, kGates>(to.z, row, out.terms.z);
-    if (kIsGru) StoreParts<Types::Term, kGates>(to.q, row, out.terms.q);
+    if (kTraits.has_q) StoreParts<Types::Term, kGates>(to.q, row, out.terms.q);
   }
 }
 

@@ -47,7 +47,7 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
       inputs = feed.Read(turn), state = states[turn.tile];
       step.Prepare(inputs);
     }
-    Pair sums[4] = {};
+    Pair sums[kMaxParts] = {};
     if (kOnward || turn.step > 0) product.Finish({turn.tile, next - 1}, sums);
     Outputs outputs;
     if (IsCellThread()) outputs = step.Take(inputs, sums, state);
@@ -61,7 +61,7 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
 
 #pragma unroll 1
   for (int tile = 0; tile < kTileCount; ++tile) {
-    Pair sums[4] = {};
+    Pair sums[kMaxParts] = {};
     if (!kOnward) {
       product.Finish({tile, first + a.steps - 1}, sums);
       SyncBlock();  // in place of the one in `Begin`
@@ -69,7 +69,7 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
     if (!job.Has(tile)) continue;
     const State state = {states[tile].h + sums[0], states[tile].c};
     StoreParts<F32, 1>(a.out.h_edge, job.EdgeRow(tile), &state.h);
-    if (kIsLstm) StoreParts<F32, 1>(a.out.c_edge, job.EdgeRow(tile), &state.c);
+    if (kTraits.has_c) StoreParts<F32, 1>(a.out.c_edge, job.EdgeRow(tile), &state.c);
   }
   step.Close(a, job);
 }
@@ -82,7 +82,8 @@ JAXRNN_KERNEL(kThreads) jaxrnn_kernel(Arguments a) {
       Assume(buffer != nullptr);
     }
   });
-  if (kKind != Kind::kForward) Assume(a.states != nullptr && (kGates == 1 || a.gates != nullptr));
+  if (kKind != Kind::kForward)
+    Assume(a.states != nullptr && (!kTraits.saved || a.gates != nullptr));
   // Padding is read as these zeros.
   const int end = kLayout.tiles_at + kTileCount * kLayout.per_tile;
 #pragma unroll 1

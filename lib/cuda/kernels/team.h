@@ -1,21 +1,33 @@
 // The plan as constants, and a thread's place in it. Whoever compiles a sweep defines `kPlan`.
 #pragma once
 
+#include "cuda/kernels/cells.h"
 #include "cuda/kernels/numbers.h"
 
 namespace jaxrnn::cuda {
 
 constexpr Layout kLayout(kPlan);
 constexpr Cell kCell = kPlan.variant.cell;
+constexpr CellTraits kTraits = TraitsOf(kCell);
 constexpr Kind kKind = kPlan.variant.kind;
 constexpr Route kRoute = kPlan.route;
-constexpr int kHidden = kPlan.variant.hidden, kUnits = kPlan.units, kGates = GateCount(kCell);
+constexpr int kHidden = kPlan.variant.hidden, kUnits = kPlan.units, kGates = kTraits.gates;
 constexpr int kTileCount = kPlan.tiles;
 constexpr bool kOnward = kKind != Kind::kAdjoint;
 
 using Types = TypesOf<kPlan.variant.format, kKind>;
 using Operand = Types::Operand;
 static_assert(kLayout.per_packet * sizeof(Operand::Single) == kPacketBytes);
+
+using Math = Activations<kPlan.variant.format == Format::kBf16>;
+JAXRNN_INLINE Pair Sigmoid(Pair x) { return {Math::Sigmoid(x.low), Math::Sigmoid(x.high)}; }
+JAXRNN_INLINE Pair Tanh(Pair x) { return {Math::Tanh(x.low), Math::Tanh(x.high)}; }
+JAXRNN_INLINE Pair Clamped(Pair pair) {
+  if (sizeof(Types::Gate::Single) == 4) return pair;
+  const auto in_f16 = [](float x) { return x > 65504 ? 65504 : x < -65504 ? -65504 : x; };
+  return {in_f16(pair.low), in_f16(pair.high)};
+}
+using CellAlgebra = Algebra<kCell, Pair>;
 
 JAXRNN_INLINE int Lane() { return unsigned(ThreadIndex()) % kWarp; }
 JAXRNN_INLINE int Warp() { return unsigned(ThreadIndex()) / kWarp; }

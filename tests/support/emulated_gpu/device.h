@@ -4,7 +4,6 @@
 #include "cuda/kernels/plan.h"
 #include "machine.h"
 
-#define JAXRNN_INLINE inline
 #define JAXRNN_KERNEL(threads)                   \
   extern "C" const int jaxrnn_threads = threads; \
   extern "C" void

@@ -40,7 +40,7 @@ EXPORT const char* probe_compile(const char* program, int architecture) {
   Nvrtc nvrtc;
   Compiled compiled;
   fake::wants_real_libraries = true;
-  xla::ffi::Error error = LoadNvrtc(13000, nvrtc);
+  xla::ffi::Error error = nvrtc.Open(13000);
   fake::wants_real_libraries = false;
   if (error.success()) error = Compile(nvrtc, program, architecture, compiled);
   return Lasting(error.success() ? compiled.image.substr(0, 4) + compiled.log : error.message());
