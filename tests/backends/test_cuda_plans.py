@@ -16,7 +16,9 @@ from fakes import LIB, compile_source
 # A width for each route, in the two sizes of operand. The largest fill the registers.
 WIDTHS = {"block": (64, 61), "cluster": (512, 250), "memory": (1024, 1024)}
 A100_WIDEST = 896  # of an LSTM whose product has 32-bit operands
-NO_FLAGS = 1 << 9  # of `Variant::absent`
+# `Variant::absent` for a first derivative without flags: the forward sweep and the tangent take
+# only z, and the adjoint only h.
+LEAN = dict.fromkeys(KINDS, 0b10_0000_1110) | {"adjoint": 0b10_0000_1011}
 SWEEPS = [
     (cell, kind, format, route, model)
     for model in (A100, H100, B200)
@@ -109,7 +111,7 @@ def test_nvrtc_compiles_a_sweep(cell, kind, format, route, model, registered_fak
         hidden = min(hidden, A100_WIDEST)
     # Over the formats, each cell and sweep meets every number of tiles, and both kinds of call.
     turn = CELLS.index(cell) + FORMATS.index(format)
-    absent = NO_FLAGS * ((FORMATS.index(format) + KINDS.index(kind)) % 2)
+    absent = LEAN[kind] * ((FORMATS.index(format) + KINDS.index(kind)) % 2)
     options = route, absent, 1 if route == "block" else 1 + turn % 4
     plan = emulation.plans(registered_fake, cell, kind, format, hidden, model, *options)[0]
     assert_compiles(registered_fake, plan.program, model)

@@ -122,7 +122,9 @@ struct MemoryExchange {
 
  private:
   static constexpr int kPollers = kLayout.pollers, kEach = CeilDiv(kLayout.message, kPollers);
-  static constexpr bool kPrefetches = kTileCount > 1;
+  // The further terms of a second derivative leave no registers for it.
+  static constexpr bool kHasOneTerm = kPlan.variant.absent >> (kOnward ? kInH : kInZ) & 1;
+  static constexpr bool kPrefetches = kTileCount > 1 && kHasOneTerm;
 
   static JAXRNN_INLINE bool HasPacket(int i) {
     const int threads = i < kLayout.message / kPollers ? kPollers : kLayout.message % kPollers;

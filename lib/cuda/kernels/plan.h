@@ -48,7 +48,7 @@ struct Variant {
   Kind kind;
   Format format;
   int hidden;
-  unsigned absent = 0;  // by `ForEachOptional`, a bit for each buffer whose code can be left out
+  unsigned absent = 0;  // a bit for each `Optional` buffer whose code can be left out
 };
 
 // A team of blocks carries some rows through all steps. Each block owns `units` hidden units.
@@ -144,11 +144,13 @@ struct Arguments {
 };
 
 // The optional buffers that cost instructions at every step.
+enum Optional { kInZ, kInQ, kInH, kInC, kOutZ, kOutQ, kOutH, kOutC, kOutGates, kFlags };
+
 template <typename Visit>
 constexpr void ForEachOptional(Arguments& a, Visit visit) {
-  visit(0, a.in.z), visit(1, a.in.q), visit(2, a.in.h), visit(3, a.in.c);
-  visit(4, a.out.z), visit(5, a.out.q), visit(6, a.out.h), visit(7, a.out.c), visit(8, a.out.gates);
-  visit(9, a.flags);
+  visit(kInZ, a.in.z), visit(kInQ, a.in.q), visit(kInH, a.in.h), visit(kInC, a.in.c);
+  visit(kOutZ, a.out.z), visit(kOutQ, a.out.q), visit(kOutH, a.out.h), visit(kOutC, a.out.c);
+  visit(kOutGates, a.out.gates), visit(kFlags, a.flags);
 }
 
 // Of single_step.h. The values of h and c are their cotangents.
