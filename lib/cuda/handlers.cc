@@ -11,16 +11,7 @@ namespace {
 // Each handler serves two stages. Both see the buffers' shapes and a stream, but only in the
 // second do the buffers hold anything. The first loads, so that the second finds all in place.
 using Stage = ffi::ExecutionStage;
-
-template <Stage stage>
-auto BindNamedBuffers() {
-  return ffi::Ffi::Bind<stage>()
-      .template Ctx<ffi::PlatformStream<Stream>>()
-      .RemainingArgs()
-      .RemainingRets()
-      .template Attr<std::string_view>("operands")
-      .template Attr<std::string_view>("results");
-}
+using OnStream = ffi::PlatformStream<Stream>;
 
 template <Kind kind, Stage stage>
 ffi::Error Sweep(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
@@ -44,7 +35,7 @@ ffi::Error Sweep(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets
 
 template <Kind kind, Stage stage>
 XLA_FFI_Error* SweepEntry(XLA_FFI_CallFrame* frame) {
-  static auto* const handler = BindNamedBuffers<stage>()
+  static auto* const handler = BindNamedBuffers<OnStream, stage>()
                                    .template Attr<std::string_view>("cell")
                                    .template Attr<std::string_view>("format")
                                    .template Attr<bool>("reverse")
@@ -63,7 +54,7 @@ ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
   if (step->rows == 0 || step->hidden == 0) return ffi::Error::Success();
   const auto by_name = [](const auto& inputs, const auto& states) {
     const auto at = [](const void* buffer) { return const_cast<void*>(buffer); };
-    return decltype(StepArguments::values){
+    return decltype(StepArguments::residuals){
         at(inputs[StepBuffers::kZ]), at(inputs[StepBuffers::kQ]), at(inputs[StepBuffers::kPrev]),
         at(states[StepBuffers::kH]), at(states[StepBuffers::kC])};
   };
@@ -83,7 +74,8 @@ ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
 
 template <Cell cell, bool linear, Stage stage>
 XLA_FFI_Error* StepEntry(XLA_FFI_CallFrame* frame) {
-  static auto* const handler = BindNamedBuffers<stage>().To(&Step<cell, linear, stage>).release();
+  static auto* const handler =
+      BindNamedBuffers<OnStream, stage>().To(&Step<cell, linear, stage>).release();
   return handler->Call(frame);
 }
 
@@ -122,10 +114,14 @@ ffi::Error CheckFit(int ordinal, const std::string& cell, const std::string& for
 }  // namespace
 
 Registrations Handlers() {
-  return {SweepTarget<Kind::kForward>(),   SweepTarget<Kind::kTangent>(),
-          SweepTarget<Kind::kAdjoint>(),   StepTarget<Cell::kLstm, false>(),
-          StepTarget<Cell::kLstm, true>(), StepTarget<Cell::kGru, false>(),
-          StepTarget<Cell::kGru, true>()};
+  Registrations all = {SweepTarget<Kind::kForward>(), SweepTarget<Kind::kTangent>(),
+                       SweepTarget<Kind::kAdjoint>()};
+  ForEachCell([&](auto cell) {
+    if constexpr (TraitsOf(cell).has_steps) {
+      all.insert(all.end(), {StepTarget<cell, false>(), StepTarget<cell, true>()});
+    }
+  });
+  return all;
 }
 
 std::string Unavailable() { return WhyUnavailable<Api>(); }

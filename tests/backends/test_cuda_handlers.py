@@ -77,7 +77,7 @@ def test_steps_and_a_batch_that_fits_never_recompile_and_nothing_waits(emulator)
 def test_every_target_has_an_initialize_stage():
     targets = _jaxrnn.registrations()["CUDA"]
     stages = [set(targets[name]) for name in targets if name.startswith("jaxrnn_cuda_")]
-    assert stages == [{"initialize", "execute"}] * 7
+    assert stages and all(found == {"initialize", "execute"} for found in stages)
 
 
 def test_all_is_loaded_before_the_execute_stage(emulator, monkeypatch):

@@ -153,11 +153,11 @@ constexpr void ForEachOptional(Arguments& a, Visit visit) {
   visit(kOutGates, a.out.gates), visit(kFlags, a.flags);
 }
 
-// Of single_step.h. The values of h and c are their cotangents.
+// Of single_step.h. Among the residuals, h and c are the new states' cotangents.
 struct StepArguments {
   struct {
     void *z, *q, *previous, *h, *c;
-  } values, tangents, results;
+  } residuals, tangents, results;
   Index rows, hidden;
 };
 

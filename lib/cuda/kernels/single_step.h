@@ -65,13 +65,14 @@ JAXRNN_INLINE void StepElement(const StepArguments& a, const Element& at) {
   Residuals<Dual> residuals;
 #pragma unroll
   for (int gate = 0; gate < kGates; ++gate) {
-    step.z[gate] = at.Read(a.values.z, a.tangents.z, kGates, gate);
-    if (kTraits.has_q) step.q[gate] = at.Read(a.values.q, a.tangents.q, kGates, gate);
+    step.z[gate] = at.Read(a.residuals.z, a.tangents.z, kGates, gate);
+    if (kTraits.has_q) step.q[gate] = at.Read(a.residuals.q, a.tangents.q, kGates, gate);
   }
   (kTraits.reads_c ? step.c : step.h) = residuals.previous_state =
-      at.Read(a.values.previous, a.tangents.previous);
+      at.Read(a.residuals.previous, a.tangents.previous);
   if (kLinear)
-    pulled.h = at.Read(a.values.h, a.tangents.h), pulled.c = at.Read(a.values.c, a.tangents.c);
+    pulled.h = at.Read(a.residuals.h, a.tangents.h),
+    pulled.c = at.Read(a.residuals.c, a.tangents.c);
 
   CellAlgebra::Forward(step, residuals.gates);
   at.Write(a.results.h, step.h);
