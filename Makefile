@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WHEEL = $$(echo $(VENV)/wheel/*.whl)
 NATIVE_SOURCES := $(shell find lib tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test kernels sanitize docs notebooks benchmark lint clean
+.PHONY: demo test kernels h100 sanitize docs notebooks benchmark lint clean
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-demo
@@ -23,6 +23,14 @@ test: $(VENV)/extra-test $(VENV)/data
 # `make test` compiles only a sample of the CUDA kernels.
 kernels: $(VENV)/extra-test
 	JAXRNN_ALL_KERNELS=1 $(BIN)/python -m pytest -n 2 tests/backends/test_cuda_plans.py -k nvrtc
+
+# JAX's CUDA plugin must match jaxlib. It stays off the import path of every other target.
+h100: $(VENV)/extra-test
+	jaxlib=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	plugin=$(VENV)/cuda-plugin-$$jaxlib && \
+	{ [ -d $$plugin ] || $(BIN)/pip install --quiet --no-deps --target $$plugin \
+	  jax-cuda13-plugin==$$jaxlib jax-cuda13-pjrt==$$jaxlib nvidia-cuda-nvcc nvidia-nvvm; } && \
+	JAX_PLATFORMS=cpu PYTHONPATH=$$plugin $(BIN)/python -m pytest tests/backends/test_h100.py $(ARGS)
 
 sanitize: $(VENV)/extra-test
 	PYTHON=$(BIN)/python .ci/sanitize $(ARGS)
