@@ -1,6 +1,6 @@
 """The text to learn from."""
 
-import codecs
+import json
 import re
 import unicodedata
 from pathlib import Path
@@ -8,13 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The UTF-32 marks come first, because one begins with a UTF-16 mark.
-_BYTE_ORDER_MARKS = [
-    (codecs.BOM_UTF32_LE, "UTF-32"),
-    (codecs.BOM_UTF32_BE, "UTF-32"),
-    (codecs.BOM_UTF16_LE, "UTF-16"),
-    (codecs.BOM_UTF16_BE, "UTF-16"),
-]
 _LINE_ENDING = re.compile("\r\n|[\r\x85\u2028\u2029]")
 WINDOW = 64  # characters in a training sequence
 _HELD_OUT_EVERY = 10
@@ -43,22 +36,22 @@ def builtin_text() -> str:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what a byte order mark names.
+    """UTF-8, UTF-16 or UTF-32. Older encodings can only be guessed at, so they are refused.
 
     Line endings, the form of accents and the end of the file depend on the editor, not on the
     text, so each is made uniform.
     """
     try:
         data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise TextError(f"cannot be read: {error.strerror}") from None
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "UTF-8")
-    if "\0" in data.decode(encoding, "replace"):
-        raise TextError("is binary, or UTF-16 without a byte order mark; save it as UTF-8")
-    try:
-        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise TextError(f"is not {encoding} at byte {error.start}; save it as UTF-8") from None
+        raise TextError(
+            f"is binary, or not {error.encoding.upper()} at byte {error.start}; save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise TextError("is binary, or UTF-16 without a byte order mark; save it as UTF-8")
     # Files that were joined have byte order marks in the middle too.
     text = unicodedata.normalize("NFC", _LINE_ENDING.sub("\n", text.replace("\ufeff", "")))
     if not text.strip():

@@ -37,7 +37,7 @@ def test_every_way_of_saving_reads_alike(tmp_path, encoding):
     forms += [TEXT.replace("\n", "\r\n", 7), TEXT.replace("\n", "\n\ufeff", 1)]
     forms += [TEXT.rstrip(), TEXT + " \n\n", unicodedata.normalize("NFD", TEXT)]
     for form in forms:
-        for mark in ["\ufeff", ""] if encoding == "utf-8" else ["\ufeff"]:
+        for mark in ("\ufeff", ""):
             (path := tmp_path / "text").write_bytes((mark + form).encode(encoding))
             assert _text.read_text(path) == TEXT
 
@@ -51,9 +51,9 @@ def test_every_way_of_saving_reads_alike(tmp_path, encoding):
         (b"tiny", "is too short"),
         (bytes(range(256)) * 9, "is binary"),
         (b"\xff\xfe" + b"A\0\0\0" * 999, "is binary"),
-        (TEXT.encode("utf-16-le"), "UTF-16 without a byte order mark"),
-        (TEXT.encode("utf-16")[:-1], "is not UTF-16 at byte"),
-        ("café ".encode("latin-1") * 200, "is not UTF-8 at byte 3"),
+        (("中a" * 999).encode("utf-16-le"), "UTF-16 without a byte order mark"),
+        (TEXT.encode("utf-16")[:-1], "not UTF-16-LE at byte"),
+        ("café ".encode("latin-1") * 200, "not UTF-8 at byte 3"),
     ],
     ids=["missing", "empty", "blank", "tiny", "binary", "marked", "unmarked", "cut", "latin-1"],
 )
