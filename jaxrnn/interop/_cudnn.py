@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxrnn._backends.cudnn import Cudnn
 from jaxrnn._core.arrays import as_float_array, check_shape, concrete, promoted_type
 from jaxrnn._core.weights import Layers, Sizes, Weights, present, variants
-from jaxrnn._network.networks import Network, cell_of, checked_layers
+from jaxrnn._network.networks import Network, cell_of
+from jaxrnn.interop._checks import layers_of
 
 Like = TypeVar("Like", bound=Network)
 
@@ -58,9 +59,9 @@ def from_cudnn(flat: Any, like: Like) -> Like:
 
 
 def _check(name: str, network: Any) -> tuple[Layers, Sizes]:
-    if not isinstance(network, Network):
-        raise TypeError(f"{name} must be an LSTM, GRU or SimpleRNN, got {type(network).__name__}")
-    cell, (layers, sizes) = cell_of(network), checked_layers(network)
-    if lacking := Cudnn().lacking(cell, variants(cell, layers), sizes):
+    layers, sizes = layers_of(name, network)
+    cell = cell_of(network)
+    lacking = Cudnn().lacking(cell, variants(cell, layers), sizes)
+    if lacking := lacking + ["w_ih=None"] * (layers[0][0].w_ih is None):
         raise ValueError(f"cuDNN has no equivalent of {name}'s {', '.join(lacking)}")
     return layers, sizes

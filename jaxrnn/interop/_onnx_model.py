@@ -3,92 +3,148 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from jaxrnn._core.arguments import check_flag
 from jaxrnn._core.optional import needs_extra
-from jaxrnn._network.networks import Network
-from jaxrnn.interop._onnx_node import INPUTS, Direction, describe, is_standard, read_directions
+from jaxrnn._network.networks import LSTM, Network, checked_layers
+from jaxrnn.interop._checks import class_name, refusing, warn
+from jaxrnn.interop._onnx_node import (
+    INPUTS,
+    Direction,
+    describe,
+    is_standard,
+    read_attributes,
+    read_directions,
+)
+from jaxrnn.interop._onnx_values import Scope, Values, is_stored, walk
 
-# From a value's name to the initialiser that holds it, or the node that makes it.
-Scope = Mapping[str, Any]
+_RECURRENT = re.compile("LSTM|GRU|RNN")
 
 
-def from_onnx(model_or_path: Any) -> list[Network]:
+def from_onnx(model_or_path: Any, *, return_states: bool = False) -> list[Any]:
     """A network for each `LSTM`, `GRU` and `RNN` node, in graph order, subgraphs included.
 
     The weights are copied. A node's layout, lengths and initial state are arguments of the call
-    here, and the rest of the graph is not imported.
+    here, and the rest of the graph is not imported. Stored lengths cause a warning.
+
+    Args:
+        model_or_path: An `onnx.ModelProto`, or the path of a file with one.
+        return_states: Whether each item is `(network, state)`, with the initial state that the
+            model stores, or None if that is zero or comes from the model's inputs. Where the model
+            repeats a state for every row of any batch, it has one row. Without `return_states`, a
+            stored state other than zero causes a warning.
 
     Raises:
         ValueError: No node is recurrent, or one cannot be represented; the message names it.
     """
+    check_flag("return_states", return_states)
+    model = _load(model_or_path)
+    values, results = Values(model), []
+    for node, scope in walk(model.graph, {}):
+        if not is_standard(node):
+            if _RECURRENT.search(node.op_type):
+                raise ValueError(
+                    f"{describe(node)} of domain {node.domain!r} cannot be represented"
+                )
+            continue
+        read_attributes(node)
+        values.check(node)
+        names = {role: name for role, name in zip(INPUTS, node.input, strict=False) if name}
+        arrays = {
+            role: values.compute(names[role], scope, f"{role} of {describe(node)}")
+            for role in "WRBP"
+            if role in names
+        }
+        with refusing(f"{describe(node)} cannot be represented", TypeError):
+            network = _as_one_network(node, read_directions(node, arrays))
+        checked_layers(network)
+        if "sequence_lens" in names and is_stored(names["sequence_lens"], scope):
+            warn(f"{describe(node)} stores its sequence_lens: pass them as the call's lengths")
+        try:
+            state = _stored_state(node, network, names, scope, values)
+        except ValueError as error:
+            if return_states:
+                raise
+            warn(f"{describe(node)} stores an initial state, which is not imported: {error}")
+            state = None
+        if state is not None and not return_states:
+            warn(
+                f"{describe(node)} stores an initial state other than zero: get it with "
+                "return_states=True, and pass it as the call's state"
+            )
+        results.append((network, state) if return_states else network)
+    if not results:
+        raise ValueError("model_or_path has no recurrent node: no LSTM, GRU or RNN")
+    return results
+
+
+def _load(model: Any) -> Any:
+    """With its functions inlined."""
     with needs_extra("onnx"):
         import onnx
         import onnx.inliner
-        from google.protobuf.message import DecodeError
 
-    model = model_or_path
+    # The errors of onnx and protobuf, of which each format has its own, share no narrower class.
     if isinstance(model, str | os.PathLike):
-        try:
-            model = onnx.load(model)
-        except DecodeError as error:
-            raise ValueError(f"model_or_path {model} is not an ONNX model: {error}") from None
+        path = model
+        Path(path).open("rb").close()  # an unreadable file stays an OSError
+        with refusing(f"model_or_path {path} is not an ONNX model", Exception):
+            model = onnx.load(path, load_external_data=False)
+            if not model.HasField("graph"):
+                raise ValueError("it has no graph")
+        with refusing(f"the external data of model_or_path {path} cannot be read", Exception):
+            onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
     if not isinstance(model, onnx.ModelProto):
-        raise TypeError(f"model_or_path must be a ModelProto or a path, got {type(model).__name__}")
+        raise TypeError(f"model_or_path must be a ModelProto or a path, got {class_name(model)}")
     if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    opsets = {entry.domain: entry.version for entry in model.opset_import}
-
-    networks = []
-    for node, scope in _walk(model.graph, {}):
-        if is_standard(node):
-            named = {
-                k: v
-                for k, v in zip(INPUTS, node.input, strict=False)
-                if v and len(k) == 1 and k != "X"
-            }
-            arrays = {
-                k: _constant(name, scope, opsets, f"{k} of {describe(node)}")
-                for k, name in named.items()
-            }
-            networks.append(_as_one_network(node, read_directions(node, arrays)))
-        elif re.search("LSTM|GRU|RNN", node.op_type):
-            raise ValueError(f"{describe(node)} of domain {node.domain!r} cannot be represented")
-    if not networks:
-        raise ValueError("model_or_path has no recurrent node: no LSTM, GRU or RNN")
-    return networks
+        with refusing("the functions of model_or_path cannot be inlined", Exception):
+            model = onnx.inliner.inline_local_functions(model)
+    for function in model.functions:  # those of another opset are left as they were
+        body = onnx.helper.make_graph(function.node, function.name, [], [])
+        if any(_RECURRENT.search(node.op_type) for node, _ in walk(body, {})):
+            raise ValueError(
+                f"function {function.name!r} has a recurrent node, but cannot be inlined: "
+                "its opset must be the model's"
+            )
+    return model
 
 
-def _walk(graph: Any, outer: Scope) -> Iterator[tuple[Any, Scope]]:
-    own = dict.fromkeys(value.name for value in graph.input)
-    own |= {tensor.name: tensor for tensor in graph.initializer}
-    own |= {name: node for node in graph.node for name in node.output}
-    scope = {**outer, **own}
-    for node in graph.node:
-        yield node, scope
-        for attribute in node.attribute:
-            for subgraph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from _walk(subgraph, scope)
-
-
-def _constant(name: str, scope: Scope, opsets: dict[str, int], role: str) -> Any:
-    """Exporters often leave the slices and joins that reorder the gates in the graph."""
-    from onnx import TensorProto, numpy_helper
-    from onnx.reference import ReferenceEvaluator
-
-    source = scope.get(name)
-    if source is None:
-        raise ValueError(f"{role} is not a constant: it depends on the input {name!r}")
-    if isinstance(source, TensorProto):
-        return numpy_helper.to_array(source)
-    if source.domain or re.search("(?i)quantize|Random|^If$|^Loop$|^Scan$", source.op_type):
-        raise ValueError(f"{role} comes from {describe(source)}, which cannot be represented")
-    feeds = {other: _constant(other, scope, opsets, role) for other in source.input if other}
-    (value,) = ReferenceEvaluator(source, opsets=opsets).run([name], feeds)
-    return value
+def _stored_state(
+    node: Any, network: Network, names: dict[str, str], scope: Scope, values: Values
+) -> Any:
+    """As the call takes it. A part that comes from the model's inputs is None."""
+    roles = ("initial_h", "initial_c") if isinstance(network, LSTM) else ("initial_h",)
+    given = [role for role in roles if role in names and not is_stored(names[role], scope)]
+    _, sizes = checked_layers(network)
+    parts = {}
+    for role in roles:
+        what = f"{role} of {describe(node)}"
+        if role not in names or role in given or values.is_zero(names[role], scope, what):
+            continue
+        part, wider = (values.compute(names[role], scope, what, size) for size in (1, 2))
+        if part.ndim == wider.ndim == 3 and read_attributes(node).get("layout"):
+            part, wider = part.swapaxes(0, 1), wider.swapaxes(0, 1)
+        if part.ndim != 3 or part.shape[::2] != (sizes.directions, sizes.hidden):
+            raise ValueError(f"{what} must have shape [directions, B, H], got {part.shape}")
+        rows = part.repeat(2, axis=1) if part.shape[1] == 1 else part
+        if not any(np.array_equal(wider, same, equal_nan=True) for same in (part, rows)):
+            raise ValueError(f"{what} changes with the size of the model's input")
+        parts[role] = part
+    if not any(part.any() for part in parts.values()):
+        return None
+    shape = np.broadcast_shapes(*(part.shape for part in parts.values()))
+    zeros = np.zeros_like(next(iter(parts.values())))
+    state = [
+        None if role in given else jnp.array(np.broadcast_to(parts.get(role, zeros), shape))
+        for role in roles
+    ]
+    return tuple(state) if len(state) == 2 else state[0]
 
 
 def _as_one_network(node: Any, directions: list[Direction]) -> Network:

@@ -13,7 +13,9 @@ from jaxrnn._core.optional import needs_extra
 from jaxrnn._core.weights import Weights
 from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN, as_activation, cell_of, run
 from jaxrnn.interop._activations import Parametrised
+from jaxrnn.interop._checks import class_name
 
+DOMAINS = ("", "ai.onnx")
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 # The class, the places of our gates among ONNX's, the default activations and any own attribute.
 OPERATORS: dict[str, tuple[type[Network], list[int], list[str], str | None]] = {
@@ -54,7 +56,7 @@ class Direction:
 
 
 def is_standard(node: Any) -> bool:
-    return node.op_type in OPERATORS and node.domain in ("", "ai.onnx")
+    return node.op_type in OPERATORS and node.domain in DOMAINS
 
 
 def describe(node: Any) -> str:
@@ -169,7 +171,8 @@ def run_onnx_node(node: Any, inputs: Sequence[Any]) -> list[jax.Array]:
         One array for each name in `node.output`.
     """
     if not hasattr(node, "op_type") or not is_standard(node):
-        came = getattr(node, "op_type", type(node).__name__)
+        is_node = hasattr(node, "op_type")
+        came = f"{node.op_type} of domain {node.domain!r}" if is_node else class_name(node)
         raise ValueError(f"node must be one of ONNX's LSTM, GRU or RNN, got {came}")
     states = ("initial_h", "initial_c") if node.op_type == "LSTM" else ("initial_h",)
     if len(node.input) > (8 if node.op_type == "LSTM" else 6) or len(node.output) > 1 + len(states):

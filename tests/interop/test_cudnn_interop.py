@@ -64,7 +64,7 @@ def test_absent_biases_options_and_type():
 
 def test_bad_arguments_are_named():
     rnn = case("tanh").rnn
-    with pytest.raises(TypeError, match="rnn must be an LSTM"):
+    with pytest.raises(TypeError, match="rnn must be a network"):
         to_cudnn({})
     with pytest.raises(ValueError, match="rnn's peepholes"):
         to_cudnn(case("lstm", peepholes=True).rnn)

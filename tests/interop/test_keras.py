@@ -1,14 +1,17 @@
 import os
+import sys
+import types
 
 import numpy as np
 import pytest
 from cases import assert_close, random_like
 
-from jaxrnn.interop import from_keras
+from jaxrnn.interop import from_keras, to_torch
 
 os.environ["KERAS_BACKEND"] = "torch"  # eager, and owes nothing to JAX
 pytest.importorskip("torch")
-layers = pytest.importorskip("keras").layers
+keras = pytest.importorskip("keras")
+layers = keras.layers
 
 X = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")
 EVERYTHING = {"return_sequences": True, "return_state": True}
@@ -29,6 +32,7 @@ def as_numpy(tensors):
     [
         ("LSTM", {"recurrent_activation": "hard_sigmoid", "activation": "gelu"}),
         ("GRU", {"go_backwards": True}),
+        ("SimpleRNN", {"activation": keras.ops.gelu}),
         ("GRU", {"reset_after": False, "activation": "leaky_relu"}),
         ("SimpleRNN", {"use_bias": False, "activation": None}),
     ],
@@ -48,6 +52,64 @@ def test_bidirectional():
     assert_close(from_keras(layer)(X), [y, np.stack(last[::2]), np.stack(last[1::2])])
 
 
+def stack(**options):
+    return layers.RNN([layers.GRUCell(7), layers.GRUCell(7)], return_sequences=True, **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.RNN(layers.LSTMCell(7), return_sequences=True, go_backwards=True),
+        lambda: layers.SimpleRNN(7, return_sequences=True, zero_output_for_mask=True),
+        stack,
+        lambda: layers.Bidirectional(stack()),
+    ],
+    ids=["cell", "zeros", "stack", "two stacks"],
+)
+def test_cells_and_masked_steps(make):
+    layer, mask = built(make()), np.array([[1, 0, 1, 1, 0], [0, 0, 1, 0, 1], [1, 1, 0, 0, 0]], bool)
+    (y,) = as_numpy([layer(X, mask=keras.ops.convert_to_tensor(mask))])
+    rnn = from_keras(layer)
+    assert_close(rnn(X, mask=mask)[0], y[:, ::-1] if rnn.reverse else y)
+
+
+def test_an_import_goes_on_to_pytorch():
+    assert to_torch(from_keras(built(layers.LSTM(7))))["weight_hh_l0"].shape == (28, 7)
+
+
+@pytest.mark.parametrize("module", ["tf_keras.src.activations", "keras.src.activations"])
+def test_the_hard_sigmoid_of_keras_2(module, monkeypatch):
+    def hard_sigmoid(x):
+        raise AttributeError("takes only TensorFlow's tensors")
+
+    hard_sigmoid.__module__ = module
+    layer = built(layers.LSTM(7))
+    layer.cell.recurrent_activation = hard_sigmoid
+    if module.startswith("keras."):
+        monkeypatch.setitem(sys.modules, "keras", types.SimpleNamespace(__version__="2.15.0"))
+    got = from_keras(layer).gate_activation(np.array([-3, 1, 2, 2.6], "float32"))
+    assert_close(got, np.array([0, 0.7, 0.9, 1]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dropout": 0.5}, "call's dropout argument"),
+        ({"recurrent_dropout": 0.25}, "pass recurrent_dropout=0.25"),
+        ({"stateful": True}, "call's state"),
+    ],
+)
+def test_what_a_network_lacks_causes_a_warning(options, message):
+    layer = built(layers.GRU(2, **options))
+    with pytest.warns(UserWarning, match=message) as caught:
+        from_keras(layer)
+    assert [w.filename for w in caught if w.category is UserWarning] == [__file__]
+
+
+class OwnCell(layers.GRUCell):
+    pass
+
+
 class Subclass(layers.GRU):
     pass
 
@@ -55,8 +117,11 @@ class Subclass(layers.GRU):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: layers.Dense(2), "got Dense"),
-        (lambda: Subclass(2), "got Subclass"),
+        (lambda: layers.Dense(2), r"got keras\..*Dense"),
+        (lambda: Subclass(2), "got .*Subclass"),
+        (lambda: built(layers.RNN(OwnCell(2))), "got .*OwnCell"),
+        (lambda: built(layers.RNN([layers.GRUCell(2), layers.GRUCell(3)])), "share H"),
+        (lambda: built(layers.RNN([layers.GRUCell(2), layers.LSTMCell(2)])), "share one class"),
         (lambda: layers.LSTM(2), "no weights yet"),
         (lambda: built(layers.GRU(2, activation=lambda x: x)), "activation <lambda>"),
         (lambda: layers.Bidirectional(layers.GRU(2), merge_mode="sum"), "merge_mode"),

@@ -2,14 +2,25 @@
 
 import importlib
 import pickle
+import warnings
 
 import jax
 import numpy as np
 import pytest
 from cases import assert_close
-from onnx_models import by_onnxruntime, helper, model_of, numpy_helper, onnx
+from onnx_models import (
+    by_onnxruntime,
+    helper,
+    model_of,
+    numpy_helper,
+    onnx,
+    onnxruntime,
+    random_node,
+)
 
 from jaxrnn.interop import from_onnx, run_onnx_node
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* node stores")  # these models store everything
 
 
 def test_the_node_tests():
@@ -25,28 +36,6 @@ def test_the_node_tests():
             *[next(given) if name else None for name in node.input]
         )
         assert_close([array for name, array in zip(node.output, got, strict=True) if name], want)
-
-
-def random_node(operator, absent=(), **attributes):
-    rng, d = np.random.default_rng(0), 1 + (attributes.get("direction") == "bidirectional")
-    rows = {"LSTM": 4, "GRU": 3, "RNN": 1}[operator] * 7
-    shapes = {
-        "X": (5, 3, 4),
-        "W": (d, rows, 4),
-        "R": (d, rows, 7),
-        "B": (d, 2 * rows),
-        "lens": (),
-        "h": (d, 3, 7),
-    }
-    shapes |= {"c": (d, 3, 7), "P": (d, 21)} if operator == "LSTM" else {}
-    arrays = {
-        name: rng.uniform(-0.6, 0.6, shape).astype("float32") for name, shape in shapes.items()
-    }
-    arrays["lens"] = np.array([5, 0, 2], "int32")
-    names = ["" if name in absent else name for name in arrays]
-    outputs = ["Y", "Y_h", "Y_c"][: 2 + (operator == "LSTM")]
-    node = helper.make_node(operator, names, outputs, hidden_size=7, **attributes)
-    return node, {name: arrays[name] for name in names if name}
 
 
 BOTH = {"direction": "bidirectional"}
@@ -101,14 +90,9 @@ def test_against_onnxruntime(operator, settings):
         with pytest.raises(ValueError, match=f"{operator} node has .* only run_onnx_node"):
             from_onnx(model_of([node], arrays))
         return
-    (rnn,) = pickle.loads(pickle.dumps(from_onnx(model_of([node], arrays))))
-    state = [arrays.get(name, np.zeros_like(want[1])) for name in "hc"]
-    y, _ = rnn(
-        arrays["X"],
-        state if operator == "LSTM" else state[0],
-        lengths=arrays.get("lens"),
-        time_major=True,
-    )
+    imported = from_onnx(model_of([node], arrays), return_states=True)
+    ((rnn, state),) = pickle.loads(pickle.dumps(imported))
+    y, _ = rnn(arrays["X"], state, lengths=arrays.get("lens"), time_major=True)
     assert_close(y, want[0].swapaxes(1, 2).reshape(5, 3, -1))
 
 
@@ -155,8 +139,100 @@ def test_subgraphs_and_computed_weights(tmp_path):
             "unknown activation",
         ),
         ([helper.make_node("RNN", ["X", "W", "R"], ["Y"], input_forget=1)], "unknown attributes"),
+        ([helper.make_node("RNN", ["X", "W", "R"], ["Y"], clip="high")], "not valid in opset 17"),
+        ([helper.make_node("RNN", ["X", "W", "lens"], ["Y"])], "R of RNN node must be float"),
+        (
+            [
+                helper.make_node("Neg", ["V"], ["V"]),
+                helper.make_node("RNN", ["X", "V", "R"], ["Y"]),
+            ],
+            "W of RNN node is computed in a cycle",
+        ),
+        (
+            [
+                helper.make_node("Reshape", ["W", "lens"], ["V"]),
+                helper.make_node("RNN", ["X", "V", "R"], ["Y"]),
+            ],
+            "W of RNN node comes from Reshape node, which failed",
+        ),
     ],
 )
 def test_refusals(nodes, message):
     with pytest.raises(ValueError, match=message):
         from_onnx(model_of(nodes, random_node("RNN")[1]))
+
+
+def with_a_state_for_any_batch(first):
+    """As PyTorch exports `h0.expand(-1, x.size(1), -1)`."""
+    node, arrays = random_node("LSTM", absent=["lens", "c", "P"])
+    x, _ = arrays.pop("X"), arrays.pop("h")
+    arrays |= {"first": first, "one": np.array([1]), "width": np.array([7])}
+    nodes = [
+        helper.make_node("Relu", ["input"], ["X"]),
+        helper.make_node("Shape", ["X"], ["sizes"]),
+        helper.make_node("Gather", ["sizes", "one"], ["batch"]),
+        helper.make_node("Concat", ["one", "batch", "width"], ["shape"], axis=0),
+        helper.make_node("Expand", ["first", "shape"], ["h"]),
+        node,
+    ]
+    model = model_of(nodes, arrays)
+    given = helper.make_tensor_value_info("input", onnx.TensorProto.FLOAT, ["T", "B", 4])
+    model.graph.input.append(given)
+    return model, abs(x)
+
+
+def test_a_learned_state_for_any_batch():
+    model, x = with_a_state_for_any_batch(np.linspace(-1, 1, 7, dtype="float32"))
+    (want,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"input": x})
+    ((rnn, state),) = from_onnx(model, return_states=True)
+    assert [part.shape for part in state] == [(1, 1, 7)] * 2
+    assert_close(rnn(x, [part.repeat(3, 1) for part in state], time_major=True)[0], want[:, 0])
+    with pytest.warns(UserWarning, match="return_states=True"):
+        from_onnx(model)
+
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    with pytest.warns(UserWarning, match="initial state, which is not imported"):
+        from_onnx(model)
+    with pytest.raises(ValueError, match="initial_h of LSTM node"):
+        from_onnx(model, return_states=True)
+
+
+def test_a_zero_state_or_an_input_is_no_stored_state():
+    zero, _ = with_a_state_for_any_batch(np.zeros(7, "float32"))
+    zero.graph.input[0].type.tensor_type.ClearField("shape")
+    given, _ = with_a_state_for_any_batch(np.ones(7, "float32"))
+    given.graph.node[-2].input[0] = "input"
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        for model in (zero, given):
+            assert len(from_onnx(model)) == 1
+            assert from_onnx(model, return_states=True)[0][1] is None
+
+
+def test_a_batch_major_state_and_stored_lengths():
+    node, arrays = random_node("GRU", layout=1, **BOTH)
+    model = model_of([node], arrays | {"h": arrays["h"].swapaxes(0, 1)})
+    with pytest.warns(UserWarning, match="sequence_lens"):
+        assert_close(from_onnx(model, return_states=True)[0][1], arrays["h"], 0)
+
+
+@pytest.mark.parametrize("name", ["a.onnx", "a.json", "a.textproto", "a.onnxtxt"])
+@pytest.mark.parametrize("data", [b"", b'{"hidden_size": 3}', b"PK\3\4\xff"])
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+def test_a_file_that_is_no_model(tmp_path, name, data):
+    with pytest.raises(FileNotFoundError):
+        from_onnx(tmp_path / name)
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match="is not an ONNX model"):
+        from_onnx(tmp_path / name)
+
+
+def test_external_data(tmp_path):
+    node, arrays = random_node("RNN")
+    want, path = from_onnx(model := model_of([node], arrays)), tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    assert_close(from_onnx(path), want, 0)
+    (tmp_path / "weights").unlink()
+    with pytest.raises(ValueError, match="external data"):
+        from_onnx(path)
+    with pytest.raises(ValueError, match="'W', which is unreadable"):
+        from_onnx(onnx.load(path, load_external_data=False))

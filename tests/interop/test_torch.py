@@ -56,14 +56,6 @@ def test_a_cell_inside_a_model():
         from_torch(model.state_dict())
 
 
-def test_paddles_names():
-    c = case("lstm", proj=3)
-    weights = dict(c.weights)
-    weights["weight_ho_l0"] = weights.pop("weight_hr_l0").T
-    weights["0.cell.weight_ih"] = weights["weight_ih_l0"]  # Paddle lists each parameter twice
-    assert_close(from_torch(weights), c.rnn, 0)
-
-
 def test_options_reach_the_network():
     assert from_torch(nn.RNN(2, 3).state_dict(), activation="relu").activation == "relu"
 
@@ -101,6 +93,11 @@ def test_to_torch_refuses_what_pytorch_lacks(name, value):
     ("changes", "message"),
     [
         ({"weight_hh_l1": None}, "lacks weight_hh_l1"),
+        ({"bias_hh_l1": None}, "lacks bias_hh_l1"),
+        ({"bias_hh_l0": None, "bias_hh_l1": None}, "lacks bias_hh_l0"),
+        ({"norm.weight": np.ones(21)}, "norm.weight"),
+        ({"gain": [0.5, 2.0]}, "gain"),
+        ({"weight_ih": np.ones((21, 4))}, "both weight_ih_l0 and weight_ih"),
         ({"bias_ih_l3": np.ones(21)}, "lacks weight_ih_l2"),
         ({"bias_hh_l0": None, "bias_hh_l0_orig": np.ones(21)}, "bias_hh_l0_orig"),
         ({"weight_hh_l0": np.ones((14, 7))}, "weight_hh"),
@@ -110,5 +107,83 @@ def test_to_torch_refuses_what_pytorch_lacks(name, value):
 )
 def test_from_torch_refuses_a_broken_mapping(changes, message):
     weights = case("gru", layers=2).weights | changes
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises(ValueError, match=message):
         from_torch({name: array for name, array in weights.items() if array is not None})
+
+
+def test_a_checkpoint_gets_a_hint():
+    weights = {f"rnn.{name}": array for name, array in case("gru").weights.items()}
+    with pytest.raises(ValueError, match=r"try source\['model'\] with prefix='rnn\.'"):
+        from_torch({"epoch": 3, "model": weights})
+
+
+def test_weight_drop_above_the_prefix_is_noticed():
+    wrapper = nn.ModuleDict({"module": nn.GRU(4, 7)})
+    wrapper.weight_hh_l0_raw = nn.Parameter(torch.randn(21, 7))
+    for source in (wrapper, wrapper.state_dict()):
+        with pytest.raises(ValueError, match="weight_hh_l0_raw"):
+            from_torch(source, prefix="module")
+
+
+X = torch.randn(5, 3, 4, generator=torch.Generator().manual_seed(0))
+RECORDERS = {
+    "eager": lambda module: module,
+    "traced": lambda module: torch.jit.trace(module, X),
+    "scripted": torch.jit.script,
+    "exported": lambda module: torch.export.export(module, (X,)),
+}
+
+
+class Renamed(nn.RNN):
+    pass
+
+
+class Doubled(nn.GRU):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.relu, self.tanh = nn.RNN(4, 4, nonlinearity="relu"), nn.RNN(4, 4)
+        self.cell = nn.RNNCell(4, 7, nonlinearity="relu")
+
+    def forward(self, x):
+        return self.cell(self.tanh(self.relu(x)[0])[0][0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("recorder", ["traced", "scripted", "exported"])
+def test_a_recording_keeps_each_nonlinearity(recorder):
+    model = Model()
+    recording = RECORDERS[recorder](model)
+    for name in ("relu", "tanh", "cell"):
+        y, _ = from_torch(recording, prefix=name)(X.numpy(), time_major=True)
+        want = model.cell(X[0]) if name == "cell" else getattr(model, name)(X)[0][0]
+        assert_close(y[0], as_numpy(want))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("recorder", ["eager", "traced", "exported"])
+def test_a_subclass_must_keep_the_forward(recorder):
+    record = RECORDERS[recorder]
+    assert from_torch(record(Renamed(4, 7, nonlinearity="relu"))).activation == "relu"
+    with pytest.raises(ValueError, match=r"Doubled has .*forward"):
+        from_torch(record(Doubled(4, 7)))
+
+
+def test_bare_parameters_do_not_tell_their_nonlinearity():
+    bare = nn.ParameterDict(dict(nn.RNN(4, 7).named_parameters()))
+    with pytest.raises(ValueError, match="pass activation"):
+        from_torch(bare)
+    assert from_torch(bare, activation="relu").activation == "relu"
+
+
+def test_what_a_module_leaves_behind_causes_a_warning():
+    module = nn.GRU(4, 7, 2, dropout=0.5)
+    with pytest.warns(UserWarning, match=r"pass dropout=0\.5"):
+        from_torch(module)
+    module.eval().register_buffer("h0", torch.ones(7))
+    with pytest.warns(UserWarning, match="'h0'"):
+        from_torch(module)

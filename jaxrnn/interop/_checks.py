@@ -1,0 +1,45 @@
+"""How conversions say what stands in their way."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from jaxrnn._core.weights import Layers, Sizes
+from jaxrnn._network.networks import Network, checked_layers
+
+
+def class_name(value: Any) -> str:
+    """With its module, since every library has a class named LSTM."""
+    kind = type(value)
+    module = "jaxrnn" if isinstance(value, Network) else kind.__module__
+    return kind.__name__ if module == "builtins" else f"{module}.{kind.__name__}"
+
+
+def layers_of(name: str, network: Any) -> tuple[Layers, Sizes]:
+    """The checked layers of an argument that must be a network."""
+    if isinstance(network, Network):
+        return checked_layers(network)
+    is_layer = any(kind.__module__.startswith("jaxrnn.") for kind in type(network).__mro__)
+    raise TypeError(
+        f"{name} must be a network (jaxrnn.LSTM, GRU or SimpleRNN), got {class_name(network)}"
+        + "; interop.from_parameters makes one from a layer's parameters" * is_layer
+    )
+
+
+@contextlib.contextmanager
+def refusing(what: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns errors of these kinds into a `ValueError` that begins with `what`."""
+    try:
+        yield
+    except kinds as error:
+        raise ValueError(f"{what}: {error}") from error
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called the importer."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -1,0 +1,92 @@
+"""What the formats share that keep one array under each name, such as `weight_hh_l1_reverse`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrnn._core.weights import Layers, Weights, present
+from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN, checked_layers
+from jaxrnn.interop._checks import refusing
+
+_CLASSES: dict[int, type[Network]] = {4: LSTM, 3: GRU, 1: SimpleRNN}
+# Whichever of a group's weights one layer has, these formats hold them all in every layer.
+_TOGETHER = (("b_ih", "b_hh"), ("w_proj",), ("peepholes",))
+_MATRICES = ("w_ih", "w_hh", "w_proj", "peepholes")
+
+
+class Place(NamedTuple):
+    """Where an array belongs: `field` is one of `Weights`."""
+
+    layer: int
+    direction: int
+    field: str
+
+    @property
+    def suffix(self) -> str:
+        return f"_l{self.layer}{'_reverse' * self.direction}"
+
+
+def flatten(layers: Layers) -> dict[Place, Any]:
+    """Every weight, with zeros for the biases and peepholes that only some layers have."""
+    fields = _fields(name for layer in layers for weights in layer for name in present(weights))
+    arrays = {}
+    for n, layer in enumerate(layers):
+        for d, weights in enumerate(layer):
+            columns = weights.w_hh.shape[1]
+            for field in fields:
+                array = getattr(weights, field)
+                if array is None and field != "w_ih":
+                    shape = (3, columns // 4) if field == "peepholes" else (columns,)
+                    array = np.zeros(shape, weights.w_hh.dtype)
+                arrays[Place(n, d, field)] = array
+    return arrays
+
+
+def assemble(
+    argument: str,
+    arrays: Mapping[Place, Any],
+    name_of: Callable[[Place], str],
+    optional: tuple[str, ...] = (),
+) -> tuple[type[Network], Layers]:
+    """The class that the shapes imply, and the layers. Only `optional` fields may have gaps."""
+    fields = _fields(place.field for place in arrays)
+
+    def weights(n: int, d: int) -> Weights:
+        places = [Place(n, d, field) for field in fields]
+        for place in places:
+            if place not in arrays and place.field not in optional:
+                advice = "; if that bias is switched off, add zeros" * place.field.startswith("b_")
+                raise ValueError(f"{argument} lacks {name_of(place)}{advice}")
+            array, rank = arrays.get(place), 2 if place.field in _MATRICES else 1
+            if array is not None and array.ndim != rank:
+                raise ValueError(f"{name_of(place)} must have {rank} axes, got {array.ndim}")
+        return Weights(**{place.field: arrays.get(place) for place in places})
+
+    count = 1 + max(place.layer for place in arrays)
+    directions = 1 + max(place.direction for place in arrays)
+    layers = tuple(tuple(weights(n, d) for d in range(directions)) for n in range(count))
+    first = layers[0][0]
+    hidden, sums = len(first.w_hh if first.w_proj is None else first.w_proj), first.w_hh.shape[1]
+    if not hidden or sums % hidden or sums // hidden not in _CLASSES:
+        raise ValueError(
+            f"{name_of(Place(0, 0, 'w_hh'))} must hold 4, 3 or 1 gates of H = {hidden} units, "
+            f"got {sums} in all"
+        )
+    network_class = _CLASSES[sums // hidden]
+    with refusing(f"the shapes in {argument} do not fit together", ValueError):
+        checked_layers(network_class(layers))
+    return network_class, layers
+
+
+def nested(source: Mapping[Any, Any], path: str) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """The mappings within a mapping, each with the expression that reaches it."""
+    for key, value in source.items():
+        if isinstance(value, Mapping):
+            yield f"{path}[{key!r}]", value
+            yield from nested(value, f"{path}[{key!r}]")
+
+
+def _fields(held: Iterable[str]) -> list[str]:
+    held = set(held)
+    return ["w_ih", "w_hh", *(f for group in _TOGETHER if held.intersection(group) for f in group)]

@@ -1,0 +1,146 @@
+"""The names that PyTorch, Paddle and Equinox give their parameters."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn._core.arrays import as_float_array
+from jaxrnn._core.weights import Layers
+from jaxrnn._network.networks import Network
+from jaxrnn.interop._checks import refusing
+from jaxrnn.interop._flat import Place, assemble, nested
+
+NAMES = {
+    "w_ih": "weight_ih",
+    "w_hh": "weight_hh",
+    "b_ih": "bias_ih",
+    "b_hh": "bias_hh",
+    "w_proj": "weight_hr",
+}
+_PADDLE_PROJECTION = "weight_ho"  # unlike every other matrix, already [H, P]
+_FIELDS = {name: field for field, name in NAMES.items()} | {_PADDLE_PROJECTION: "w_proj"}
+_NAME = f"(?P<name>{'|'.join(_FIELDS)})"
+# A cell's parameters have no layer number.
+PARAMETER = re.compile(rf"{_NAME}(?:_l(?P<layer>\d+)(?P<back>_reverse)?)?")
+# Paddle's stacks and its `BiRNN`. A bare `cell.` could be anyone's, so it is left to the prefix.
+_PADDLE_CELL = r"(?:(?P<layer>\d+)\.|(?=cell_))cell(?:_fw|(?P<back>_bw))?\."
+_IN_PADDLE_CELL = re.compile(_PADDLE_CELL + _NAME)
+
+
+def select(source: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
+    """The tensors under the prefix, by the rest of their names. None may be reparametrised."""
+    tensors: dict[str, Any] = {}
+    for key, value in source.items():
+        if not isinstance(key, str):
+            continue
+        name = key.removeprefix(prefix)
+        if key.startswith(prefix) and (_holds_tensor(value) or PARAMETER.fullmatch(name)):
+            tensors |= {} if value is None else {name: value}
+        # Pruning and weight norm rename a parameter. Weight drop may keep the real one in a
+        # wrapper, above the prefix, and leave a stale copy under it.
+        match = PARAMETER.search(key)
+        if match and match.end() < len(key):
+            owner = key[: match.start()].removesuffix("parametrizations.")
+            if prefix.startswith(owner) and (owner == prefix or key.endswith("_raw")):
+                raise ValueError(
+                    f"source's {key!r} is not a plain parameter, as under pruning, weight norm or "
+                    f"weight drop; store its value as {prefix}{match[0]} and remove it"
+                )
+    if not any(PARAMETER.fullmatch(name) or _IN_PADDLE_CELL.fullmatch(name) for name in tensors):
+        raise ValueError(f"source has no parameter named {prefix}weight_ih_l0{_hint(source)}")
+    return tensors
+
+
+def read(
+    tensors: dict[str, Any], prefix: str, optional: tuple[str, ...] = ()
+) -> tuple[type[Network], Layers]:
+    """The class and layers that take in every one of the tensors."""
+    arrays = {name: _copy(prefix + name, value) for name, value in tensors.items()}
+    in_cells = any(map(_IN_PADDLE_CELL.fullmatch, arrays))
+    arrays = _without_paddles_copies(arrays, prefix) if in_cells else _as_two_biases(arrays, prefix)
+    pattern = _IN_PADDLE_CELL if in_cells else PARAMETER
+    if unknown := [prefix + name for name in arrays if not pattern.fullmatch(name)]:
+        raise ValueError(
+            f"source has tensors that no standard LSTM, GRU or RNN has: {unknown}; "
+            "remove them if they play no part in the recurrence"
+        )
+    names: dict[Place, str] = {}
+    for match in filter(None, map(pattern.fullmatch, arrays)):
+        place = Place(int(match["layer"] or 0), int(bool(match["back"])), _FIELDS[match["name"]])
+        if names.setdefault(place, match[0]) != match[0]:
+            raise ValueError(f"source has both {prefix}{names[place]} and {prefix}{match[0]}")
+
+    def name_of(place: Place) -> str:
+        if place in names:
+            return prefix + names[place]
+        if in_cells:
+            name = _PADDLE_PROJECTION if place.field == "w_proj" else NAMES[place.field]
+            return f"{name} in the {'backward ' * place.direction}cell of layer {place.layer}"
+        is_cell = all(name in _FIELDS for name in arrays)
+        return prefix + NAMES[place.field] + ("" if is_cell else place.suffix)
+
+    placed = {
+        place: jnp.asarray(arrays[name] if _PADDLE_PROJECTION in name else arrays[name].T)
+        for place, name in names.items()
+    }
+    return assemble("source", placed, name_of, optional)
+
+
+def _without_paddles_copies(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Paddle lists a cell's tensors again under PyTorch's names, which slip if a bias is off."""
+    rest = {name: array for name, array in arrays.items() if not PARAMETER.fullmatch(name)}
+    for name in sorted(arrays.keys() - rest.keys()):
+        if not any(np.array_equal(arrays[name], other, equal_nan=True) for other in rest.values()):
+            raise ValueError(f"source's {prefix}{name} differs from every tensor of Paddle's cells")
+    return rest
+
+
+def _as_two_biases(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Equinox's cells have `bias` outside, and the GRU has `bias_n` inside its reset gate."""
+    if arrays.keys() - {"bias_n"} != {"weight_ih", "weight_hh", "bias"}:
+        return arrays
+    rest = dict(arrays)
+    outer, shape = rest.pop("bias"), arrays["weight_hh"].shape
+    inner = np.zeros_like(outer)
+    if outer.ndim == 1 and shape == (len(outer), len(outer) / 3):
+        if "bias_n" not in rest or rest["bias_n"].shape != shape[1:]:
+            raise ValueError(f"source must have {prefix}bias_n of shape {shape[1:]} beside bias")
+        inner = np.concatenate([inner[: 2 * shape[1]], rest.pop("bias_n")])
+    return rest | {"bias_ih": outer, "bias_hh": inner}
+
+
+def _holds_tensor(value: Any) -> bool:
+    """A checkpoint's epoch is no tensor, nor is the table of names in Paddle's files."""
+    if isinstance(value, Mapping):
+        return any(map(_holds_tensor, value.values()))
+    if isinstance(value, list | tuple):
+        return any(isinstance(item, float) or _holds_tensor(item) for item in value)
+    return hasattr(value, "shape") or hasattr(value, "state_dict")
+
+
+def _hint(source: Mapping[Any, Any]) -> str:
+    """Where else the parameters are: under another prefix, or deeper in a checkpoint."""
+    tries = []
+    for path, mapping in [("", source), *nested(source, "source")]:
+        starts = (str(key).partition("weight_ih")[0] for key in mapping if "weight_ih" in str(key))
+        for prefix in sorted({re.sub(rf"{_PADDLE_CELL}$", "", start) for start in starts}):
+            if path:
+                tries.append(f"{path} with {prefix=}" if prefix else path)
+            else:
+                tries.append(f"{prefix=}")
+    return f"; try {' or '.join(tries)}" if tries else ""
+
+
+def _copy(name: str, value: Any) -> np.ndarray:
+    with refusing(f"source's {name} cannot be read", TypeError, RuntimeError):
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            if str(value.dtype).endswith("bfloat16"):  # which NumPy cannot receive
+                wide = value.float() if hasattr(value, "float") else value.astype("float32")
+                value = wide.numpy().astype(jnp.bfloat16)
+            else:
+                value = value.numpy()
+        return as_float_array(name, value).copy()
