@@ -120,7 +120,8 @@ class SweepBackend(Backend):
             weights = dataclasses.replace(given.weights, w_hh=gains[:, None] * given.weights.w_hh)
             return self.run_pass(choice, stack, reverse, Pass(weights, x, state, flags, None))
 
-        return jax.vmap(one_row, (1, 0, 1, 0), -2)(*given[1:])
+        rows: Any = given[1:]
+        return jax.vmap(one_row, (1, 0, 1, 0), -2)(*rows)
 
     def run_cell(self, choice: Choice, cell: Cell, inputs: Arrays) -> Arrays:
         return Step(kind="forward", cell=cell, choice=choice).bind(inputs, {}, cell.states)

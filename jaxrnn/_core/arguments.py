@@ -49,10 +49,11 @@ class Arguments:
     def case(self) -> Case:
         size = dict(zip(self.axes, self.x.shape, strict=False))
         given = ("lengths", "mask", "resets")
+        flags = tuple(name for name in given if getattr(self, name) is not None)
         extras = {
             "all_states": self.all_states,
             "recurrent_dropout": self.recurrent_dropout is not None,
-            "repeat_on_skip": self.repeat_on_skip,
+            "repeat_on_skip": self.repeat_on_skip and bool({"lengths", "mask"} & {*flags}),
             "w_ih=None": self.layers[0][0].w_ih is None,
         }
         return Case(
@@ -64,7 +65,7 @@ class Arguments:
             precision=self.precision,
             steps=size.get("T", 1),
             batch=size.get("B", 1),
-            flags=tuple(name for name in given if getattr(self, name) is not None),
+            flags=flags,
             extras=tuple(name for name, is_asked in extras.items() if is_asked),
             lengths=self.lengths,
         )

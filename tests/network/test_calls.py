@@ -205,10 +205,11 @@ def test_a_vendor_declines_what_it_lacks(vendor):
     for rnn, arguments, name in [
         (c.rnn, {"all_states": True}, "all_states"),
         (c.rnn, {"recurrent_dropout": 0.5, "key": KEY}, "recurrent_dropout"),
-        (dataclasses.replace(c.rnn, repeat_on_skip=True), {}, "repeat_on_skip"),
+        (dataclasses.replace(c.rnn, repeat_on_skip=True), {"lengths": [1, 2, 3]}, "repeat"),
     ]:
         with pytest.raises(jaxrnn.UnsupportedError, match=name):
             rnn(c.x, implementation=vendor, **arguments)
+    jax.eval_shape(lambda: rnn(c.x, implementation=vendor))  # with no step to skip
 
 
 def test_forget_bias_changes_that_gate_alone():
