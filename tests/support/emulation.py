@@ -122,8 +122,8 @@ def reaching(request):
         yield Gpu(None)
 
 
-def obstacle(fake, ordinal, cell, format, hidden):
-    return _text(fake.library.probe_obstacle, ordinal, cell.encode(), format.encode(), hidden)
+def unsupported(fake, ordinal, cell, format, hidden):
+    return _text(fake.library.probe_unsupported, ordinal, cell.encode(), format.encode(), hidden)
 
 
 def lowered_for_a_gpu(rnn, x, **options):

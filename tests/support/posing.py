@@ -56,5 +56,5 @@ def pose(monkeypatch, fake, *backends):
         monkeypatch.setitem(BACKENDS, backend.name, backend)
         answers[f"{backend.name}_unavailable"] = functools.partial(fake.fault, backend.name)
         answers[f"{backend.name}_versions"] = functools.partial(fake.versions, backend.name)
-    answers["cuda_unsupported"] = lambda _, *case: emulation.obstacle(fake, 0, *case)
+    answers["cuda_unsupported"] = lambda _, *case: emulation.unsupported(fake, 0, *case)
     monkeypatch.setattr(native, "module", types.SimpleNamespace(**vars(native.module) | answers))

@@ -46,6 +46,7 @@ EXPORT const char* probe_compile(const char* program, int architecture) {
   return Lasting(error.success() ? compiled.image.substr(0, 4) + compiled.log : error.message());
 }
 
-EXPORT const char* probe_obstacle(int ordinal, const char* cell, const char* format, int hidden) {
+EXPORT const char* probe_unsupported(int ordinal, const char* cell, const char* format,
+                                     int hidden) {
   return Lasting(Unsupported(ordinal, cell, format, hidden));
 }
