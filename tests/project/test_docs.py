@@ -70,3 +70,13 @@ def test_links_lead_somewhere():
         prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
         for target in re.findall(r"\]\(([\w./-]+)[#)]", prose):
             assert ((ROOT / page).parent / target).exists(), f"{page} links to {target}"
+
+
+def test_the_paths_and_make_targets_exist():
+    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    folders = "jaxrnn|lib|tests|benchmarks|docs|\\.ci"
+    for page, text in PAGES.items():
+        for path in re.findall(rf"(?<![\w./-])(?:{folders})/[\w./]*\w", text):
+            assert (ROOT / path).exists(), f"{page} names {path}"
+        for target in re.findall(r"(?:^|`)make (\w+)", text, re.MULTILINE):
+            assert target in targets, f"{page} names `make {target}`"
