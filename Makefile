@@ -12,9 +12,10 @@ demo: $(VENV)/extra-demo
 	$(BIN)/python -m jaxrnn.demo $(ARGS)
 
 # All other tests, and any that ARGS names, compile as a user's program does.
-COMPILE_BOUND := tests/frameworks tests/interop tests/network/test_properties.py \
-  tests/backends/test_cpu_kernels.py tests/backends/test_cpu_numerics.py \
-  $(addprefix tests/project/test_,benchmarks.py demo.py docs.py saving.py)
+COMPILE_BOUND := tests/frameworks tests/interop $(patsubst %,tests/%.py, \
+  $(addprefix backends/test_,cpu_kernels cpu_numerics cuda_kernels cuda_tiles vendor_calls) \
+  $(addprefix network/test_,arguments calls properties) ops/test_sweeps \
+  $(addprefix project/test_,benchmarks demo docs saved_calls saving))
 
 test: $(VENV)/extra-test $(VENV)/data
 	$(BIN)/python -m pytest -n 2 $(or $(ARGS),$(addprefix --ignore=,$(COMPILE_BOUND)))

@@ -11,7 +11,7 @@ every_mode = pytest.mark.parametrize(
     [
         ("automatic", "gru", 2, 1),
         ("explicit", "lstm", 1, 1),
-        ("shard_map", "gru", 2, 1),
+        ("shard_map", "tanh", 2, 1),
         ("shard_map", "tanh", 1, 2),
     ],
 )

@@ -17,7 +17,7 @@ from problems import Problem
 
 @pytest.mark.parametrize(
     ("mode", "cell", "settings"),
-    [("automatic", "gru", {}), ("explicit", "gru", {}), ("shard_map", "lstm", {"peepholes": True})],
+    [("automatic", "gru", {}), ("explicit", "gru", {}), ("shard_map", "tanh", {"gate_clip": 0.9})],
 )
 def test_a_penalty_on_a_sharded_batch_gathers_nothing(mode, cell, settings):
     p = Problem(cell, ("lengths",), batch=8, steps=3, **settings)
@@ -34,7 +34,7 @@ def square_mesh(kind):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_any_other_sharding_gives_right_results(kind):
-    c, mesh = case("gru", batch=3, steps=4, hidden=6, layers=2), square_mesh(kind)
+    c, mesh = case("tanh", batch=3, steps=4, hidden=6, layers=2), square_mesh(kind)
     resets = np.eye(3, 4, dtype=bool)
 
     @jax.jit

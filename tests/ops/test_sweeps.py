@@ -22,9 +22,12 @@ from problems import ALL_FLAGS, Problem
         (of.checkpointed_penalty, "gru", False),
         (of.meta_step, "tanh", True),
         (of.jvp_of_grad, "relu", False),
+        (of.jacobians_in_the_weights, "gru", False),
+        (of.scan, "lstm", False),
+        (of.vmap_of_grad_over_weights, "lstm", False),
     ],
 )
-def test_higher_derivatives_of_the_other_cells(transform, cell, reverse):
+def test_more_cells_under_each_transform(transform, cell, reverse):
     """The CPU kernels take second-order terms that the other back ends leave to JAX."""
     p = Problem(cell, ALL_FLAGS, dtype="float64", reverse=reverse)
     p.check_transform(transform, "cpu", None, 1e-11)
