@@ -318,6 +318,17 @@ def test_a_program_traced_for_a_gpu_exports_and_moves(winner, fake, emulator, ve
     assert_close(plain.call(c.x), want)
 
 
+def test_a_chosen_vendor_gives_way_where_xla_would_gather_its_batch(fake, verdicts):
+    verdicts["cudnn standard"] = taking(0.1)
+    c = case("lstm", batch=4, steps=9)
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "data"), jax.P("data"))
+    gradient = jax.grad(lambda x: loss(x, c))
+    sharded = jax.jit(gradient, in_shardings=rows)
+    assert "all-gather" not in sharded.lower(c.x).compile().as_text()
+    assert_close(sharded(c.x), jax.jit(gradient)(c.x))
+    assert fake["backward calls"] == 1  # on one device
+
+
 def test_only_a_named_cudnn_with_a_record_keeps_a_float16_state(fake, verdicts):
     c = case("gru", batch=2, steps=9, hidden=200, dtype="float16")
     want = oracle.run("gru", *cast(c.args, "float64"))
