@@ -95,7 +95,7 @@ class _Layer(hk.Module):
 
     def _network(self, input_size: int) -> networks.Network:
         def parameter(name: str, role: str, shape: tuple[int, ...], draw: Draw) -> jax.Array:
-            def initialise(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+            def initialise(_: Any, dtype: Any) -> jax.Array:
                 return draw(lambda _, block: self._inits[role](block, dtype), shape)
 
             return hk.get_parameter(name, shape, self._param_dtype, init=initialise)

@@ -123,7 +123,7 @@ class _Layer(nnx.Module):
 
     def initial_state(self, batch_size: int | None = None, dtype: Any = None) -> Any:
         """As a network's `initial_state`."""
-        return self._layer.initial_state(batch_size, dtype, self.w_hh_l0.dtype)
+        return self._layer.initial_state(batch_size, dtype, vars(self)["w_hh_l0"].dtype)
 
     def _network(self) -> networks.Network:
         return self._layer.network(self.in_features, lambda name, *_: getattr(self, name)[...])

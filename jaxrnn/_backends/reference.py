@@ -1,5 +1,6 @@
 """Pure JAX, which serves every call on every platform."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -22,13 +23,14 @@ from jaxrnn._ops.step.primitive import Step
 from jaxrnn._ops.sweep import scans, second_order
 from jaxrnn._ops.sweep.primitive import Sweep
 
-# Each step of a loop on a GPU costs a launch, and unrolling saves some of them.
-_GPU_UNROLL = 8
 
-
+@dataclasses.dataclass(frozen=True)
 class Reference(SweepBackend):
     name, platform = "reference", None
     operations = ("network", "cell", "activation")
+
+    # Each step of a loop on a GPU costs a launch. Unrolling saves some, but is slow to compile.
+    gpu_unroll: int = 8
 
     def unsupported(self, case: Case) -> str | None:
         return None
@@ -68,7 +70,7 @@ class Reference(SweepBackend):
     def lower_sweep(self, sweep: Sweep, platform: str | None, context: Any, *operands: Any) -> Any:
         if second_order.is_extended(sweep):
             return sweep.lower_as(functools.partial(second_order.expand, sweep), context, *operands)
-        unroll = _GPU_UNROLL if platform in GPU_PLATFORMS else 1
+        unroll = self.gpu_unroll if platform in GPU_PLATFORMS else 1
         return sweep.lower_as(functools.partial(scans.run, sweep, unroll), context, *operands)
 
     def lower_step(self, step: Step, platform: str | None, context: Any, *operands: Any) -> Any:

@@ -8,6 +8,7 @@ import signal
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -44,22 +45,36 @@ def main(channel: int) -> None:
         jax.config.update(inherited, False)
     jax.config.update("jax_transfer_guard", "allow")
 
-    primals, flags = _random_data(case)
-    wide = widened_type(case.dtype)
-    exact = _jobs(
-        dataclasses.replace(case, dtype=wide, precision=check_precision("highest")), REFERENCE
-    )
-    # One program compiles faster than three.
-    wanted = jax.jit(lambda *data: [job(*data) for job in exact])(cast(primals, wide), flags)
-    data, wanted = jax.device_put((primals, flags)), jax.device_get(wanted)
+    primals, flags = data = jax.device_put(random_data(case))
+    # Compiling is most of a trial's time, so programs compile side by side.
+    pool = ThreadPoolExecutor()
+
+    @functools.cache
+    def programs_of(candidate: Backend) -> list[Future[Any]]:
+        jobs = jobs_of(case, candidate)[: 2 + _is_kernel(candidate)]
+        return [pool.submit(jax.jit(job).lower(*data).compile) for job in jobs]
+
+    if REFERENCE in candidates:
+        programs_of(REFERENCE)
+    wide = cast(primals, widened_type(case.dtype))
+    wanted = jax.device_get(jax.jit(yardstick(case))(wide, flags))
     connection.send(None)
     for candidate in candidates:
         try:
-            verdict = _judge(case, candidate, data, wanted)
+            programs = [program.result() for program in programs_of(candidate)]
+            verdict = _judge(case, candidate, programs, data, wanted)
         except Exception as error:
             text = " ".join(f"raised {type(error).__name__}: {error}".split())[:400]
             verdict = Verdict(text, refused=bool(_REFUSAL.search(text)))
         connection.send(verdict)
+
+
+def yardstick(case: Case) -> Callable[..., list[Any]]:
+    """Every job on the reference at its most exact, as one program that is quick to compile."""
+    wide, highest = widened_type(case.dtype), check_precision("highest")
+    exact = dataclasses.replace(case, dtype=wide, precision=highest)
+    jobs = jobs_of(exact, dataclasses.replace(REFERENCE, gpu_unroll=1))
+    return lambda *data: [job(*data) for job in jobs]
 
 
 def tolerance(case: Case) -> float:
@@ -74,12 +89,14 @@ def tolerance(case: Case) -> float:
     return max(rounding, {"bfloat16": 5e-2, "float16": 1e-2}.get(case.dtype.name, 0))
 
 
-def _judge(case: Case, candidate: Backend, data: Any, wanted: list[Any]) -> Verdict:
-    # The reference is only timed, and a vendor leaves the second derivative to others.
-    is_kernel = candidate != REFERENCE and not candidate.is_vendor
-    jobs = list(map(jax.jit, _jobs(case, candidate)))
+def _is_kernel(candidate: Backend) -> bool:
+    """The reference is there to be timed, and a vendor leaves the second derivative to others."""
+    return candidate != REFERENCE and not candidate.is_vendor
+
+
+def _judge(case: Case, candidate: Backend, jobs: list[Any], data: Any, wanted: Any) -> Verdict:
     worst = 0.0
-    for name, job, want in list(zip(_JOBS, jobs, wanted, strict=True))[: 2 + is_kernel]:
+    for name, job, want in zip(_JOBS, jobs, wanted, strict=False):
         first, *again = (jax.tree.leaves(jax.device_get(job(*data))) for _ in range(_REPEATS))
         for got in (first, *again):
             if not all(np.isfinite(array.astype(np.float64)).all() for array in got):
@@ -87,7 +104,8 @@ def _judge(case: Case, candidate: Backend, data: Any, wanted: list[Any]) -> Verd
             worst = max(worst, *map(_error, got, jax.tree.leaves(want)))
         if worst > tolerance(case):
             return Verdict(f"was off by {worst:.1e} in its {name}", error=worst)
-        if is_kernel and not all(all(map(np.array_equal, first, got)) for got in again):
+        repeats = all(all(map(np.array_equal, first, got)) for got in again)
+        if _is_kernel(candidate) and not repeats:
             return Verdict(f"gave different bits on a repeat of its {name}", error=worst)
     infer, train = (_median_seconds(job, data) for job in jobs[:2])
     return Verdict(error=worst, infer=infer, train=train)
@@ -107,10 +125,10 @@ def _median_seconds(job: Callable[..., Any], data: Any) -> float:
     return statistics.median(times)
 
 
-def _jobs(case: Case, backend: Backend) -> list[Any]:
+def jobs_of(case: Case, backend: Backend) -> list[Any]:
     """The functions of the primals and the flags that `_JOBS` names."""
     # Naming the reference would give a cell's `custom_vjp`, which is not what None runs.
-    choice = Choice((backend, REFERENCE), named=backend != REFERENCE)
+    choice = Choice((backend, REFERENCE), named=backend.platform is not None)
 
     def values(primals: Any, flags: Any, reverse: bool = False) -> Any:
         weights, x, state = primals
@@ -148,7 +166,7 @@ def _cell_in_a_loop(choice: Choice, cell: Cell, gains: Any, x: Any, state: Any) 
     return lax.scan(step, tuple(part[0] for part in state), x)
 
 
-def _random_data(case: Case) -> tuple[Any, dict[str, np.ndarray]]:
+def random_data(case: Case) -> tuple[Any, dict[str, np.ndarray]]:
     """The weights, `x` and the state, which are differentiated; and the flags."""
     rng, cell, sizes = np.random.default_rng(0), case.cell, case.sizes
     steps, batch, columns = case.steps, case.batch, cell.gates * sizes.hidden
