@@ -83,7 +83,8 @@ class Transforms(Backend):
                 return self.call(p.rnn, x, p.state, lengths=lengths)
 
             _, pull_back = jax.vjp(call, p.x)
-            return call(p.x), pull_back(p.cotangents), pull_back(p.cotangents)
+            results = call(p.x), pull_back(p.cotangents), pull_back(p.cotangents)
+            return jax.block_until_ready(results)  # or a call still running would count as a leak
 
         run(np.int32([1, 4, 3]))
         with jax.log_compiles():
