@@ -20,14 +20,14 @@ _MARGIN = 0.1
 class Explanation:
     """The implementation that a call would run on, and why each other one would not."""
 
+    implementation: str = dataclasses.field(init=False)
     choice: Choice
     platform: str
     passed_over: dict[str, str]
     record: Record | None = None
 
-    @property
-    def implementation(self) -> str:
-        return self.choice.best.name
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "implementation", self.choice.best.name)
 
     def __repr__(self) -> str:
         lines = [f"implementation={self.implementation!r} on platform {self.platform}"]
@@ -96,7 +96,7 @@ def _fastest(case: Case, device: Any, offered: dict[str, Backend], may_trial: bo
 
     record = None
     if on_trial:
-        record, why_none = trials.record_for(case, device, on_trial, may_trial)
+        record, why_none = trials.record_for(case, device, may_trial)
         reasons |= dict.fromkeys((backend.name for backend in on_trial), why_none)
         if record is not None:
             here[:0] = _winners(case, record, on_trial, reasons)
@@ -134,6 +134,8 @@ def _winners(
         if passed := record.ranked(suited):
             reasons[backend.name] = "it did not beat the reference by a tenth in its trial"
             winners += [passed[0]] * (record.verdicts[passed[0].label].seconds <= limit)
+        elif verdict := record.verdicts.get(suited[0].label):
+            reasons[backend.name] = f"in its trial it {verdict.failure}"
         else:
-            reasons[backend.name] = f"in its trial it {record.verdicts[suited[0].label].failure}"
+            reasons[backend.name] = "it could not take part in its trial"
     return record.ranked(winners)

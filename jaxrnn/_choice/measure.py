@@ -179,7 +179,7 @@ def random_data(case: Case) -> tuple[Any, dict[str, np.ndarray]]:
         w_hh = draw(sizes.output, columns, bound=sizes.output**-0.5)
         b_ih, b_hh = draw(2, columns, bound=0.5)
         if not cell.reads:  # The cell is piecewise linear. Near a kink, rounding would flip slopes.
-            w_hh, b_ih = w_hh / 4, 4 * np.sign(b_ih)
+            w_hh, b_ih = w_hh / 8, 6 * np.sign(b_ih)
         w_proj = (
             draw(sizes.hidden, sizes.output, bound=sizes.hidden**-0.5) if case.variants else None
         )

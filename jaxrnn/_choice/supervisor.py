@@ -15,8 +15,10 @@ from jaxrnn._core.devices import platform_of
 
 # How long a child may take to start, and then for each candidate.
 START_SECONDS = CANDIDATE_SECONDS = 120.0
-# These speak of the machine at this moment, and not of a back end. The system sends SIGKILL.
-_NO_ROOM = re.compile("RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED|MemoryError|SIGKILL", re.I)
+# These speak of the machine at this moment, and not of a back end.
+_NO_ROOM = re.compile("RESOURCE_EXHAUSTED|out.of.memory|alloc(ation)?_?failed|MemoryError", re.I)
+# A process brings only these on itself. Any other signal came from outside.
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE}
 
 
 class Inconclusive(Exception):
@@ -87,7 +89,9 @@ class _Child:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(5)
         code = self.process.returncode or 0
-        ending = signal.Signals(-code).name if -code in set(signal.Signals) else f"status {code}"
+        if code < 0 and -code not in _CRASHES:
+            raise Inconclusive(f"was stopped from outside, by signal {-code}")
+        ending = signal.Signals(-code).name if code < 0 else f"status {code}"
         self.output.seek(0)
         last_words = self.output.read().decode(errors="replace").strip().splitlines()[-1:]
         return Verdict(": ".join([f"crashed with {ending}", *last_words])[:400])

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxrnn._backends import REFERENCE
+from jaxrnn._backends import BACKENDS, REFERENCE
 from jaxrnn._choice import records, supervisor
 from jaxrnn._choice.records import Record
 from jaxrnn._core.backend import Backend, Case
@@ -58,16 +58,14 @@ def coarse(case: Case) -> Case:
     )
 
 
-def record_for(
-    case: Case, device: Any, backends: list[Backend], may_trial: bool
-) -> tuple[Record | None, str]:
-    """The record of these back ends, from a new trial if need be; or else why there is none."""
+def record_for(case: Case, device: Any, may_trial: bool) -> tuple[Record | None, str]:
+    """The case's record, from a new trial if need be; or else why there is none."""
     if len({own.device_kind for own in local_devices(platform_of(device))}) > 1:
         return None, "this process sees GPUs of several models, and a trial speaks for one"
     case = coarse(case)
-    name = case, device, tuple(backends)
+    name = case, device
     if name not in memory.known:
-        memory.known.setdefault(name, _load(case, device, backends))
+        memory.known.setdefault(name, _load(case, device))
     if memory.known[name] is None:
         if reason := _forbidden():
             if may_trial and reason == _DISTRIBUTED:  # which, unlike the others, nobody asked for
@@ -77,7 +75,7 @@ def record_for(
             return None, "it has had no trial yet: the first call runs one, and may then take it"
         with memory.lock:
             if memory.known[name] is None:
-                memory.known[name] = _first_use(case, device, backends)
+                memory.known[name] = _first_use(case, device)
 
     found = memory.known[name]
     if not isinstance(found, Record):
@@ -94,11 +92,12 @@ def record_for(
     return found, ""
 
 
-def run(case: Case, device: Any, backends: list[Backend]) -> Record:
+def run(case: Case, device: Any) -> Record:
     """A trial of a coarse case. Raises `supervisor.Inconclusive`."""
-    candidates = _candidates(case, backends)
+    candidates = _candidates(case, device)
     verdicts = supervisor.judge(case, device, candidates)
-    return Record(records.key_of(case, device, candidates), verdicts)
+    record = memory.known[case, device] = Record(records.key_of(case, device, candidates), verdicts)
+    return record
 
 
 def warn_once(message: str) -> None:
@@ -107,7 +106,7 @@ def warn_once(message: str) -> None:
         warnings.warn(f"jaxrnn: {message}", RuntimeWarning, stacklevel=2)
 
 
-def _first_use(case: Case, device: Any, backends: list[Backend]) -> Record | str:
+def _first_use(case: Case, device: Any) -> Record | str:
     if memory.seconds >= TOTAL_SECONDS:
         return (
             f"this process has spent {TOTAL_SECONDS:.0f} s on trials; run `python -m jaxrnn tune`"
@@ -116,10 +115,10 @@ def _first_use(case: Case, device: Any, backends: list[Backend]) -> Record | str
     try:
         with records.taking_turns(folder, patience=TOTAL_SECONDS):
             # Another process may have run this trial meanwhile.
-            if (record := _load(case, device, backends)) is None:
+            if (record := _load(case, device)) is None:
                 # At this level it shows by default, and tells the user what the wait is for.
                 _logger.warning("jaxrnn: running a one-time trial of %s", records.describe(case))
-                record = run(case, device, backends)
+                record = run(case, device)
                 records.store(record, folder)
             return record
     except supervisor.Inconclusive as reason:
@@ -142,13 +141,21 @@ def _forbidden() -> str | None:
     return None
 
 
-def _load(case: Case, device: Any, backends: list[Backend]) -> Record | None:
-    candidates = _candidates(case, backends)
+def _load(case: Case, device: Any) -> Record | None:
+    candidates = _candidates(case, device)
     # All the processes of a job must compile one program, and their own folders may differ.
     folder = records.folder(chosen_only=jax.process_count() > 1)
     labels = [one.label for one in candidates]
     return records.load(records.key_of(case, device, candidates), labels, folder)
 
 
-def _candidates(case: Case, backends: list[Backend]) -> list[Backend]:
-    return [REFERENCE, *(one for backend in backends for one in backend.candidates(case, True))]
+def _candidates(case: Case, device: Any) -> list[Backend]:
+    """They depend on the coarse case alone, so that one record serves every call of it."""
+    found: list[Backend] = [REFERENCE]
+    for backend in BACKENDS.values():
+        is_offered = (
+            backend.platform == platform_of(device) and case.operation in backend.operations
+        )
+        if is_offered and not (backend.unavailable() or backend.unsupported(case)):
+            found += backend.candidates(case, strict=True)
+    return found

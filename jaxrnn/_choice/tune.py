@@ -7,7 +7,6 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxrnn._backends import BACKENDS
 from jaxrnn._choice import records, trials
 from jaxrnn._choice.choose import explain
 from jaxrnn._choice.settings import default_implementation
@@ -16,7 +15,7 @@ from jaxrnn._core.arguments import check_precision
 from jaxrnn._core.arrays import FLOAT_TYPES
 from jaxrnn._core.backend import Case
 from jaxrnn._core.cell import CELLS
-from jaxrnn._core.devices import device_of, platform_of
+from jaxrnn._core.devices import device_of
 from jaxrnn._core.weights import Sizes
 
 _WIDEST = 16_384
@@ -66,23 +65,15 @@ def tune(cases: list[Case]) -> bool:
 
 
 def _tune(case: Case, device: Any) -> bool:
-    backends = [
-        backend
-        for backend in BACKENDS.values()
-        if backend.platform == platform_of(device)
-        and case.operation in backend.operations
-        and not (backend.unavailable() or backend.unsupported(case))
-    ]
     print(flush=True)
     folder = records.folder()
     try:
         with records.taking_turns(folder, patience=trials.TOTAL_SECONDS):
-            record = trials.run(case, device, backends)
+            record = trials.run(case, device)
             stored = records.store(record, folder)
     except Inconclusive as reason:
         print(f"UNKNOWN: the trial of {records.describe(case)} {reason}", flush=True)
         return False
-    trials.memory.known[case, device, tuple(backends)] = record
     print(dataclasses.replace(explain(case, ()), record=record), flush=True)
     if not stored:
         print("  not stored: set JAXRNN_CACHE_DIR to a writable folder")

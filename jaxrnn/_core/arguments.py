@@ -23,6 +23,11 @@ from jaxrnn._core.stack import State, static
 from jaxrnn._core.weights import Layers, Sizes, check_layers, variants
 
 
+@jax.tree_util.register_static
+class KnownRate(float):
+    """A constant of the program, where a plain float would be sent to the device at each call."""
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Arguments:
@@ -212,7 +217,7 @@ def _check_booleans(name: str, flags: Any, shape: tuple[Dimension, ...], axes: s
 
 
 def check_rate(name: str, rate: Any) -> Any:
-    """A rate of dropout: a float, or a traced scalar, or None for 0."""
+    """A rate of dropout: a known one, or a traced scalar, or None for 0."""
     if not isinstance(rate, float):
         rate = as_array(name, rate)
         if rate.shape or rate.dtype.kind in "bc":
@@ -221,7 +226,7 @@ def check_rate(name: str, rate: Any) -> Any:
             return rate
     if not 0 <= float(rate) < 1:
         raise ValueError(f"{name} must lie in [0, 1), got {rate}")
-    return float(rate) or None
+    return KnownRate(rate) if rate else None
 
 
 def check_precision(precision: Any) -> Any:

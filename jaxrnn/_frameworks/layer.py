@@ -26,9 +26,13 @@ class Draw(NamedTuple):
 
     def __call__(self, block: Callable[[int, tuple[int, ...]], Any], shape: tuple[int, ...]) -> Any:
         """`block(n, shape)` may return an array in a pytree, such as a box with a sharding."""
-        parts = [block(n, (*shape[:-1], shape[-1] // self.blocks)) for n in range(self.blocks)]
-        if jnp.shape(jax.tree.leaves(parts)[0]) == shape:  # as from one that loads a fixed array
-            del parts[1:]
+        gate = (*shape[:-1], shape[-1] // self.blocks)
+        try:
+            parts = [block(n, gate) for n in range(self.blocks)]
+        except (TypeError, ValueError):
+            parts = []
+        if not parts or jnp.shape(jax.tree.leaves(parts)[0]) != gate:
+            parts = [block(0, shape)]  # it holds a fixed array for the whole parameter
         whole = jax.tree.map(lambda *blocks: jnp.concatenate(blocks, axis=-1), *parts)
         return jax.tree.map(jnp.zeros_like, whole) if self.is_zero else whole
 

@@ -107,6 +107,7 @@ def _clamp(lengths: jax.Array, steps: Dimension) -> jax.Array:
 def _dropped(array: jax.Array, rate: Any, key: Any, stream: int) -> jax.Array:
     """Masks are drawn outside the back ends, so that one key gives one mask on all of them."""
     draws = jax.random.uniform(jax.random.fold_in(key, stream), array.shape, jnp.float32)
+    rate = float(rate) if isinstance(rate, float) else rate
     rate = jnp.clip(jnp.asarray(rate, widened_type(array.dtype)), 0, 1 - 2**-24)  # if traced
     kept = (array.astype(rate.dtype) / (1 - rate)).astype(array.dtype)
     return jnp.where(draws >= rate.astype(jnp.float32), kept, 0)

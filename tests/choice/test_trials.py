@@ -126,9 +126,10 @@ def test_after_a_crash_a_new_child_takes_the_rest(use, children):
     assert "FAILED: it crashed" in said and f"{1e3 * passed.train:.3f}" in said
 
 
-def test_a_lack_of_memory_is_no_verdict(use, children):
-    (warning,) = use(Suspect("memory"))
-    assert "had no room" in warning
+@pytest.mark.parametrize("fault, reason", [("memory", "had no room"), ("signal", "from outside")])
+def test_the_machines_trouble_is_no_verdict(fault, reason, use, children):
+    (warning,) = use(Suspect(fault))
+    assert reason in warning
     assert (chosen(), stored(), len(children)) == ("reference", [], 1)
 
 
@@ -329,6 +330,25 @@ def test_a_chosen_vendor_gives_way_where_xla_would_gather_its_batch(fake, verdic
     assert fake["backward calls"] == 1  # on one device
 
 
+def test_a_chosen_vendor_gives_way_where_vmap_would_loop_over_it(fake, verdicts):
+    verdicts["cudnn standard"] = taking(0.1)
+
+    def of_one(x, implementation=None):
+        return (CASE.rnn(x, implementation=implementation)[0] ** 2).sum()
+
+    assert "cudnn" in jax.jit(jax.grad(of_one)).lower(CASE.x[0]).as_text()
+    per_example = jax.jit(jax.vmap(jax.grad(of_one)))
+    assert "cudnn" not in per_example.lower(CASE.x).as_text()
+    assert_close(per_example(CASE.x), jax.grad(of_one)(CASE.x, "reference"))
+
+
+def test_one_record_serves_calls_that_a_vendor_cannot(fake, emulator, verdicts):
+    verdicts["cudnn standard"] = taking(0.1)
+    assert jaxrnn.__main__.main(["tune", "--hidden-size=7", "--batch-size=3", "--cell=tanh"]) == 0
+    restart()
+    assert (chosen(), chosen(all_states=True), verdicts["trials"]) == ("cudnn", "cuda", 1)
+
+
 def test_only_a_named_cudnn_with_a_record_keeps_a_float16_state(fake, verdicts):
     c = case("gru", batch=2, steps=9, hidden=200, dtype="float16")
     want = oracle.run("gru", *cast(c.args, "float64"))
@@ -347,6 +367,7 @@ def test_the_real_cuda_kernels_and_vendor_handlers_in_a_trial(
     fake, emulator, fake_path, monkeypatch
 ):
     """The fake runs SMALL_H, and refuses PERSIST_STATIC. A refusal is no fault."""
+    monkeypatch.delitem(BACKENDS, "cpu")
     posing.hand_to_children(monkeypatch, fake_path, **{"refuse backward 1": 1})
     monkeypatch.setattr(trials, "_STEPS", (9, 9))
     c = case("gru", steps=9, hidden=6, dtype="bfloat16")

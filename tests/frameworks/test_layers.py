@@ -131,8 +131,9 @@ def test_a_step_from_the_initial_state_in_each_library():
 def test_initialisers_keep_their_sharding_and_draw_each_gate_anew():
     import flax.linen as nn
 
+    whole = nn.initializers.constant(np.arange(21.0))
     boxed = nn.with_partitioning(nn.initializers.orthogonal(), (None, "model"))
-    layer = jaxrnn.linen.GRU(7, recurrent_kernel_init=boxed, bias_init=lambda *_: np.arange(21.0))
+    layer = jaxrnn.linen.GRU(7, recurrent_kernel_init=boxed, bias_init=whole)
     parameters = layer.init(KEY, case("gru").x)["params"]
     assert parameters["w_hh_l0"].names == (None, "model")
     gates = np.split(parameters["w_hh_l0"].value, 3, 1)

@@ -199,6 +199,12 @@ def test_a_traced_rate(argument):
         jax.jit(run)(0.0, None)
 
 
+def test_a_known_rate_is_not_sent_to_the_device():
+    rnn, x = jax.device_put(case("gru", layers=2)[::2])
+    with jax.transfer_guard("disallow"):
+        assert rnn(x, dropout=0.5, key=KEY)[0].shape == (3, 5, 7)
+
+
 @pytest.mark.parametrize("vendor", ["cudnn", "miopen"])
 def test_a_vendor_declines_what_it_lacks(vendor):
     c = case("gru")

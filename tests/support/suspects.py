@@ -39,6 +39,7 @@ FAULTS = {
     "nan": lambda y: y.at[-1, -1, -1].set(jnp.nan),
     "bits": lambda y: y + _noise(y),
     "crash": lambda y: os.kill(os.getpid(), signal.SIGSEGV),
+    "signal": lambda y: os.kill(os.getpid(), signal.SIGTERM),
     "hang": lambda y: time.sleep(1000),
     "memory": lambda y: y + np.ones(2**50).sum(),
 }
