@@ -135,7 +135,7 @@ def print_share_of_peak(
 
 
 def main() -> None:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the card too
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too
     platform = default_platform()
     arguments = parse_arguments(platform)
     network = functools.partial(contenders.ours, arguments.implementation)

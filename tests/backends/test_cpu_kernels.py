@@ -217,8 +217,8 @@ def buffers_of(cell, kind):
     values, onward = named(given + saved), ["z", *states, *last]
     if kind == "adjoint":
         return values | named(onward, "d"), named(["x", "w_ih", "w_hh", "b_z", *first], "d")
-    ports = named(["x", "z", *first], "d") | named(states, "bar_")
-    return values | ports, named(onward, "d") | named(["w_ih", "w_hh", states[-1]], "moved_")
+    linear = named(["x", "z", *first], "d") | named(states, "bar_")
+    return values | linear, named(onward, "d") | named(["w_ih", "w_hh", states[-1]], "moved_")
 
 
 @pytest.mark.parametrize(

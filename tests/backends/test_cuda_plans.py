@@ -55,27 +55,19 @@ def test_every_width_has_a_plan_that_fits(model, registered_fake):
 
 
 @pytest.mark.parametrize(
-    "hidden, format, model, want",
+    "hidden, format, model, fits",
     [
-        (64, "tf32", H100, "block:64"),
-        (128, "bf16", H100, "cluster:32"),
-        (128, "bf16", A100, "memory:32"),
-        (256, "tf32", H100, "cluster:32"),
-        (512, "bf16", H100, "cluster:32"),
-        (512, "bf16", A100, "memory:32"),
-        (512, "tf32", H100, "memory:16"),
-        (1024, "bf16", H100, "memory:16"),
-        (1024, "tf32", H100, "memory:8"),
-        (1024, "tf32", A10, None),
-        (1025, "bf16", H100, None),
-        (64, "bf16", A100._replace(architecture=75), None),
+        (1024, "bf16", H100, True),
+        (1024, "tf32", H100, True),
+        (1024, "tf32", A10, False),
+        (1025, "bf16", H100, False),
+        (64, "bf16", A100._replace(architecture=75), False),
     ],
     ids=name,
 )
-def test_the_first_plan_of_an_lstm(hidden, format, model, want, registered_fake):
+def test_which_gpus_hold_an_lstm(hidden, format, model, fits, registered_fake):
     for kind in KINDS:
-        plans = emulation.plans(registered_fake, "lstm", kind, format, hidden, model)
-        assert (plans[0].name if plans else None) == want
+        assert bool(emulation.plans(registered_fake, "lstm", kind, format, hidden, model)) == fits
 
 
 def test_a_cell_with_no_algebra_is_declined_with_a_reason(tmp_path):

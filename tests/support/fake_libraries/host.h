@@ -1,4 +1,4 @@
-// What the stand-in for the loader and for XLA's runtime shares with the card in software.
+// What the stand-in for the loader and for XLA's runtime shares with the emulator.
 #pragma once
 
 #include <cstddef>
