@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CELLS, case, child_environment
+from cases import COMMON_CELLS, case, child_environment
 
 import jaxrnn
 
@@ -99,7 +99,7 @@ def make_ten_thousand_calls():
 
     # The last has work for two threads.
     sizes = [(1, 9, 3, 5), (7, 2, 1, 33), (2, 20, 6, 2), (8, 9, 190, 128)]
-    cases = [case(cell, *size) for cell, size in zip(CELLS, sizes, strict=True)]
+    cases = [case(cell, *size) for cell, size in zip(COMMON_CELLS, sizes, strict=True)]
     calls = [jax.device_put((c.rnn, c.x)) for c in cases]
     calls = [(jax.jit(gradient).lower(*args).compile(), args) for args in calls]
 

@@ -43,7 +43,7 @@ def name(value):
 def test_every_width_has_a_plan_that_fits(model, registered_fake):
     for hidden in range(1, 1025):
         for n, (kind, format) in enumerate(itertools.product(KINDS, ["bf16", "tf32"])):
-            cell = CELLS[(hidden + n) % 4] if hidden % 8 else "lstm"
+            cell = CELLS[(hidden + n) % len(CELLS)] if hidden % 8 else "lstm"
             plans = emulation.plans(registered_fake, cell, kind, format, hidden, model)
             too_large = (cell, format, model) == ("lstm", "tf32", A100) and hidden > A100_WIDEST
             assert plans or too_large, (cell, kind, format, hidden)

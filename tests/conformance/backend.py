@@ -20,7 +20,8 @@ class Backend:
     implementation: str
     # Where the tests run. The emulator and the fakes run on "cpu".
     platform = "cpu"
-    # Any of CELL_VARIANTS, "mask", "resets", "float64" and "symbolic". All the rest must work.
+    # Any of OWN_CELLS, CELL_VARIANTS, "mask", "resets", "float64" and "symbolic". All the rest
+    # must work.
     unsupported: frozenset = frozenset()
     # The `precision` that gives true float32, and the tolerances at the default one.
     precision: str | None = "highest"

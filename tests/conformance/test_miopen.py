@@ -1,10 +1,12 @@
+from cases import OWN_CELLS
+
 from conformance.backend import CELL_VARIANTS
 from conformance.vendors import OnAFake, OnAGpu
 
 
 class Miopen:
     implementation = "miopen"
-    unsupported = CELL_VARIANTS | {"mask", "resets", "symbolic", "float64"}
+    unsupported = CELL_VARIANTS | {"mask", "resets", "symbolic", "float64", *OWN_CELLS}
 
 
 class TestMiopenOnItsFake(Miopen, OnAFake):

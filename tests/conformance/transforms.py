@@ -4,7 +4,7 @@ import compositions as of
 import jax
 import numpy as np
 import pytest
-from cases import CELLS, assert_close, cast
+from cases import CELLS, OWN_CELLS, assert_close, cast
 from problems import problem
 
 from conformance.backend import Backend
@@ -24,6 +24,8 @@ every_derivative = pytest.mark.parametrize(
         (of.jvp_of_grad, "gru", {}),
         (of.hessian, "tanh", {}),
         (of.checkpointed_penalty, "relu", {}),
+        # Only a penalty reaches the CPU kernels' `Curve`: a tangent of the weights is left to XLA.
+        *((second, cell, {}) for cell in OWN_CELLS for second in (of.penalty, of.jvp_of_grad)),
     ],
     ids=_name,
 )
@@ -54,7 +56,8 @@ class Transforms(Backend):
         if dtype in self.unsupported:
             dtype, tolerance = "float32", 2e-5
         p = problem(cell, self.flags, dtype=dtype, **settings)
-        p.check_transform(transform, *self.exact, tolerance)
+        with self.using({cell}):
+            p.check_transform(transform, *self.exact, tolerance)
 
     @every_transform
     def test_a_transform(self, transform, cell):

@@ -123,15 +123,16 @@ class Values(Backend):
         # One step between two resets, or without them the whole row.
         poisoned[2, 2 if "resets" in self.flags else slice(None)] = True
         x = np.where(poisoned, np.float32(np.nan), p.x)
-        got = (y, _), _ = p.with_gradients(*self.exact, (p.weights, x, p.state))
 
         def elsewhere(results):
             (y, state), (_, dx, d_state) = results
             other_rows = jax.tree.map(lambda part: part[:, :2], (state, d_state))
             return np.where(poisoned, 0, y), np.where(poisoned, 0, dx), other_rows
 
-        assert np.isnan(y[2, 2]).all()
-        assert_close(elsewhere(got), elsewhere(p.expected))
+        with self.using({cell}):
+            got = (y, _), _ = p.with_gradients(*self.exact, (p.weights, x, p.state))
+            assert np.isnan(y[2, 2]).all()
+            assert_close(elsewhere(got), elsewhere(p.expected))
 
     def test_nan_in_the_state_of_an_empty_row_reaches_no_weight(self):
         p = self.stack("gru")

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import compositions as of
 import pytest
-from cases import CELLS
+from cases import COMMON_CELLS
 from fakes import FLOAT
 
 from conformance.programs import every_job
@@ -49,7 +49,7 @@ class OnAGpu(Vendor):
 class OnAFake(Vendor):
     """A fake also counts the calls that reach the library."""
 
-    @pytest.mark.parametrize("cell", CELLS)
+    @pytest.mark.parametrize("cell", COMMON_CELLS)
     def test_a_bidirectional_stack(self, cell, fake):
         super().test_a_bidirectional_stack(cell)
         assert [fake[name] for name in _COUNTED] == [1, 1, 1]

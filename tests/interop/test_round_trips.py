@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from cases import assert_close, cast
+from cases import COMMON_CELLS, assert_close, cast
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import designs, grids, random_steps, seeds
@@ -44,7 +44,7 @@ def plain_loop(design, c, *steps):
     return oracle.run(design.cell, *cast(c.args, "float64"), *steps, **design.options)
 
 
-@given(designs(TYPES, variants=["proj"], layers=(1, 2, 3)), seeds)
+@given(designs(TYPES, variants=["proj"], layers=(1, 2, 3), cells=COMMON_CELLS), seeds)
 def test_a_pytorch_module(design, seed):
     torch, c, n = pytest.importorskip("torch"), design.case(seed), design.sizes
     options = {"proj_size": n["proj"]} if "proj" in n else {}
@@ -66,7 +66,7 @@ def test_a_pytorch_module(design, seed):
     assert_same(back, with_both_biases_or_none(c.rnn))
 
 
-@given(designs(TYPES, variants=["proj", "reverse"], layers=(1, 2, 3)), seeds)
+@given(designs(TYPES, variants=["proj", "reverse"], layers=(1, 2, 3), cells=COMMON_CELLS), seeds)
 def test_cudnns_vector(design, seed):
     rnn, like = design.case(seed).rnn, design.case(seed + 1, dtype="float32").rnn
     assert_same(jax.jit(lambda rnn: interop.from_cudnn(interop.to_cudnn(rnn), like))(rnn), rnn)
@@ -100,14 +100,16 @@ def as_onnx(design, rnn):
     return onnx.load_from_string(model.SerializeToString())
 
 
-@given(designs(TYPES, variants=EVERYTHING[1:], layers=[1]), seeds)
+@given(designs(TYPES, variants=EVERYTHING[1:], layers=[1], cells=COMMON_CELLS), seeds)
 def test_an_onnx_model(design, seed):
     rnn = with_both_biases_or_none(design.case(seed).rnn)
     (back,) = interop.from_onnx(as_onnx(design, rnn))
     assert_same(back, rnn)
 
 
-@given(designs(["float32"], variants=["reverse", "reset_after"], layers=[1]), seeds)
+@given(
+    designs(["float32"], variants=["reverse", "reset_after"], layers=[1], cells=COMMON_CELLS), seeds
+)
 def test_a_keras_layer(design, seed):
     os.environ["KERAS_BACKEND"] = "torch"
     pytest.importorskip("torch")

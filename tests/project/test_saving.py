@@ -15,7 +15,15 @@ import numpy as np
 import oracle
 import orbax.checkpoint as ocp
 import pytest
-from cases import CELLS, assert_close, case, cast, child_environment, random_like, sweep_counts
+from cases import (
+    COMMON_CELLS,
+    assert_close,
+    case,
+    cast,
+    child_environment,
+    random_like,
+    sweep_counts,
+)
 
 import jaxrnn
 
@@ -26,7 +34,9 @@ every_release = pytest.mark.parametrize(
 
 
 def one_of_each():
-    return {cell: case(cell, hidden=3, directions=1 + (cell == "lstm")).rnn for cell in CELLS}
+    return {
+        cell: case(cell, hidden=3, directions=1 + (cell == "lstm")).rnn for cell in COMMON_CELLS
+    }
 
 
 def program(networks, x, lengths):
@@ -58,7 +68,7 @@ def program_by_the_oracle(networks, x, lengths):
         return sum((oracle.run(k, w, x, states[k], real)[0] ** 2).sum() for k, w in named.items())
 
     (gradient,) = oracle.gradient(lambda w: (oracle.gradient(loss, w, x)[1] ** 2).sum(), named)
-    return loss(named, x), [jaxrnn.interop.from_torch(gradient[cell]) for cell in CELLS]
+    return loss(named, x), [jaxrnn.interop.from_torch(gradient[cell]) for cell in COMMON_CELLS]
 
 
 @every_release

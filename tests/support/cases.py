@@ -13,7 +13,9 @@ import oracle
 
 import jaxrnn
 
-CELLS = ["lstm", "gru", "tanh", "relu"]
+COMMON_CELLS = ["lstm", "gru", "tanh", "relu"]  # other libraries have these too
+OWN_CELLS = []  # see docs/adding.md
+CELLS = COMMON_CELLS + OWN_CELLS  # in the order of lib/cell.h
 IMPLEMENTATIONS = ["reference", "cpu"]
 
 

@@ -55,7 +55,7 @@ class Problem:
         uses = {"w_proj": "proj" in settings, "peepholes": "peepholes" in settings}
         uses[self.x.dtype.name] = True
         # By the names that an `UnsupportedError` gives them.
-        self.features = {*flags, *self.options, *(name for name in uses if uses[name])}
+        self.features = {cell, *flags, *self.options, *(name for name in uses if uses[name])}
 
     def on(self, implementation, precision):
         def run(weights, x, state, flags):

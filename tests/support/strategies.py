@@ -30,10 +30,16 @@ class Design:
 
 @st.composite
 def designs(
-    draw, dtypes=("float32", "float64"), widths=SMALL, variants=(), layers=(1, 2), both=True
+    draw,
+    dtypes=("float32", "float64"),
+    widths=SMALL,
+    variants=(),
+    layers=(1, 2),
+    both=True,
+    cells=CELLS,
 ):
     """`variants` names the options that may be drawn."""
-    cell, directions = draw(st.sampled_from(CELLS)), draw(st.integers(1, 1 + both))
+    cell, directions = draw(st.sampled_from(cells)), draw(st.integers(1, 1 + both))
     sizes = {
         "inputs": draw(widths),
         "hidden": draw(widths),
