@@ -69,7 +69,9 @@ def to_torch(rnn: Network) -> dict[str, np.ndarray]:
         ValueError: The network has an option or a weight that PyTorch lacks.
     """
     layers, _ = layers_of("rnn", rnn)
-    lacking = [name for name in variants(cell_of(rnn), layers) if name != "w_proj"]
+    cell = cell_of(rnn)
+    lacking = [] if cell.name in ("lstm", "gru", "tanh", "relu") else [f"{cell.name} cell"]
+    lacking += [name for name in variants(cell, layers) if name != "w_proj"]
     lacking += ["reverse"] * bool(rnn.reverse)
     lacking += ["w_ih=None"] * any(weights.w_ih is None for weights in layers[0])
     if lacking:

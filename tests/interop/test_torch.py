@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from cases import assert_close, build, case
 
+import jaxrnn
 from jaxrnn.interop import from_torch, to_torch
 
 torch = pytest.importorskip("torch")
@@ -187,3 +188,11 @@ def test_what_a_module_leaves_behind_causes_a_warning():
     module.eval().register_buffer("h0", torch.ones(7))
     with pytest.warns(UserWarning, match="'h0'"):
         from_torch(module)
+
+
+def test_a_cell_that_only_has_a_grus_shapes_is_not_exported():
+    class Other(jaxrnn.GRU):
+        _cell_class = type("OtherCell", (jaxrnn.GRU._cell_class,), {"name": "other"})
+
+    with pytest.raises(ValueError, match="PyTorch has no equivalent of this network's other cell"):
+        to_torch(Other(case("gru").rnn.layers))
