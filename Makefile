@@ -11,15 +11,15 @@ NATIVE_SOURCES := $(shell find lib tests -name '*.cc' -o -name '*.h')
 demo: $(VENV)/extra-demo
 	$(BIN)/python -m jaxrnn.demo $(ARGS)
 
-# All other tests, and any that ARGS names, compile as a user's program does.
-COMPILE_BOUND := tests/frameworks tests/interop $(patsubst %,tests/%.py, \
-  $(addprefix backends/test_,cpu_kernels cpu_numerics cuda_kernels cuda_tiles vendor_calls) \
-  $(addprefix network/test_,arguments calls properties) ops/test_sweeps \
-  $(addprefix project/test_,benchmarks demo docs saved_calls saving))
+# These compile as a user's program does, as does any test that ARGS names. They run every
+# transform on the back ends that a CPU has. The rest compile quickly, to keep the suite short.
+OPTIMISED := $(patsubst %,tests/%.py,conformance/test_cpu conformance/test_reference \
+  backends/test_cuda_programs choice/test_choice network/test_networks ops/test_cell_kernels)
 
 test: $(VENV)/extra-test $(VENV)/data
-	$(BIN)/python -m pytest -n 2 $(or $(ARGS),$(addprefix --ignore=,$(COMPILE_BOUND)))
-	$(if $(ARGS),,tests/support/quick_compile $(BIN)/python -m pytest -n 2 $(COMPILE_BOUND))
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(or $(ARGS),$(OPTIMISED))
+	$(if $(ARGS),,tests/support/quick_compile $(BIN)/python -m pytest -n 2 --dist worksteal \
+	  $(addprefix --ignore=,$(OPTIMISED)))
 
 # `make test` compiles only a sample of the CUDA kernels.
 kernels: $(VENV)/extra-test

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import jax
@@ -10,6 +11,9 @@ pytest_plugins = ["gpu_fixtures"]
 os.environ |= {"JAXRNN_TUNE": "0", "JAXRNN_CACHE_DIR": os.devnull}
 os.environ.pop("JAXRNN_IMPLEMENTATION", None)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tracing makes many objects and tracebacks, and tracing is much of the suite's time.
+gc.set_threshold(50_000, 50, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -94,6 +94,7 @@ def _fastest(case: Case, device: Any, offered: dict[str, Backend], may_trial: bo
         else:
             here.append(backend.configured(case))
 
+    here.sort(key=lambda backend: backend.platform is None)  # the reference comes last
     record = None
     if on_trial:
         record, why_none = trials.record_for(case, device, may_trial)
