@@ -24,6 +24,7 @@ import jaxrnn.__main__
 from jaxrnn._backends import BACKENDS
 from jaxrnn._choice import records, supervisor, trials
 from jaxrnn._choice.records import Verdict
+from jaxrnn.demo import __main__ as demo
 
 WANT = oracle.run("tanh", *cast(CASE.args, "float64"))
 
@@ -274,6 +275,15 @@ def test_a_cell_has_its_trial(verdicts, monkeypatch):
         verdicts["cuda"] = taking(seconds)
         step = jax.jit(jaxrnn.cells.lstm).lower(np.zeros((5, 4 * hidden)), np.zeros((5, hidden)))
         assert custom_calls(step.as_text()) == calls
+
+
+def test_the_demo_goes_through_a_trial_to_the_winner(verdicts, monkeypatch, capsys):
+    monkeypatch.delitem(BACKENDS, "cpu")
+    monkeypatch.setitem(BACKENDS, "cuda", Suspect())
+    monkeypatch.setattr(demo, "train", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        demo.main([])
+    assert "implementation: cuda" in capsys.readouterr().out and verdicts["trials"] == 1
 
 
 def loss(x, c, **arguments):
