@@ -14,6 +14,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxrnn._choice import settings
 from jaxrnn._choice.choose import choose
 from jaxrnn._core.arrays import as_array, as_float_array, check_shape, concrete, promoted_type
 from jaxrnn._core.backend import Case, Choice
@@ -94,15 +95,21 @@ def _forward(name: str, x: Any, implementation: Any, **parameters: Any) -> jax.A
 
 
 def _run(function: Function, implementation: Any, *arrays: Any) -> jax.Array:
-    dtype = promoted_type(array.dtype for array in arrays)
-    case = Case("activation", dtype, batch=math.prod(arrays[0].shape))
-    return _compiled(choose(case, arrays, implementation).choice, function, dtype, *arrays)
+    # The default never changes for an activation, so it is chosen once, while tracing.
+    name = settings.meant(implementation, "activation")
+    return _compiled(function, name and _choice(name, arrays), *arrays)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _compiled(choice: Choice, function: Function, dtype: Any, *arrays: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(function: Function, named: Choice | None, *arrays: jax.Array) -> jax.Array:
+    choice, dtype = named or _choice(None, arrays), promoted_type(a.dtype for a in arrays)
     converted = [lax.convert_element_type(array, dtype) for array in arrays]
     return choice.best.run_activation(choice, function, *converted)
+
+
+def _choice(name: str | None, arrays: tuple[Any, ...]) -> Choice:
+    case = Case("activation", arrays[0].dtype, batch=math.prod(arrays[0].shape))
+    return choose(case, arrays, name).choice
 
 
 def _function(name: Any, parameters: dict[str, Any]) -> Function:

@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxrnn._choice.choose import choose
@@ -79,6 +79,6 @@ def _run(cell: Cell, sums: dict[str, Any], previous: Any, implementation: str | 
         check_shape(argument, inputs[name], (*batch, cell.gates * hidden), meaning)
     dtype = promoted_type(array.dtype for array in inputs.values())
     case = Case("cell", dtype, cell, Sizes(1, 1, hidden, hidden, hidden), batch=math.prod(batch))
-    choice = choose(case, inputs, implementation).choice
-    inputs = {name: jnp.asarray(array, dtype) for name, array in inputs.items()}
+    choice = choose(case, inputs.values(), implementation).choice
+    inputs = {name: lax.convert_element_type(array, dtype) for name, array in inputs.items()}
     return choice.best.run_cell(choice, cell, inputs)

@@ -5,6 +5,8 @@ import os
 import jax
 import pytest
 
+from jaxrnn._choice import choose
+
 pytest_plugins = ["gpu_fixtures"]
 
 # Only the tests of trials run any, or see a record.
@@ -29,6 +31,12 @@ with contextlib.suppress(ImportError):  # only the property tests need it
     )
     settings.register_profile("long", _untimed, max_examples=80, derandomize=False, print_blob=True)
     settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def unsettled():
+    """Tests change the table of back ends, which a user's process never does."""
+    choose.settled.clear()
 
 
 @pytest.fixture

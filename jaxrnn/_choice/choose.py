@@ -14,6 +14,9 @@ from jaxrnn._core.errors import UnsupportedError
 _FEWEST_STEPS = 8
 # A back end must take this much less time than the reference, or noise would decide.
 _MARGIN = 0.1
+_SETTLED_CASES = 1024
+
+settled: dict[Any, "Explanation"] = {}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -37,10 +40,24 @@ class Explanation:
 
 def choose(case: Case, arrays: Any, name: Any = None, may_trial: bool = True) -> Explanation:
     """`name` is the call's `implementation`. The arrays tell which device the call is for."""
-    offered = {
-        n: backend for n, backend in BACKENDS.items() if case.operation in backend.operations
-    }
-    name, device = settings.meant(name, list(offered)), device_of(arrays)
+    name, device = settings.meant(name, case.operation), device_of(arrays)
+    key = case, device, name, settings.exporting.value
+    if (explanation := settled.get(key)) is None:
+        explanation = _choose(case, device, name, may_trial)
+        # An eager call chooses every time. Only a record, or a vendor's lengths, can change that.
+        here = (b for b in BACKENDS.values() if b.platform == explanation.platform)
+        if (
+            not any(b.needs_trial for b in (*here, explanation.choice.best))
+            and not case.is_symbolic
+        ):
+            if len(settled) >= _SETTLED_CASES:
+                settled.clear()
+            settled[dataclasses.replace(case, lengths=None), *key[1:]] = explanation
+    return explanation
+
+
+def _choose(case: Case, device: Any, name: str | None, may_trial: bool) -> Explanation:
+    offered = {n: b for n, b in BACKENDS.items() if case.operation in b.operations}
     if name is None:
         return _fastest(case, device, offered, may_trial)
 

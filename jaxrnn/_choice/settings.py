@@ -32,11 +32,16 @@ def default_implementation(name: str | None) -> Iterator[None]:
         yield
 
 
-def meant(implementation: Any, offered: list[str]) -> str | None:
+def meant(implementation: Any, operation: str) -> str | None:
     """The name that a call's `implementation` stands for, or None for the fastest."""
+    name = implementation
+    if name is None:
+        (name,) = _default.value or (os.environ.get("JAXRNN_IMPLEMENTATION") or None,)
+    if name is None:
+        return None
+    offered = [own for own, backend in BACKENDS.items() if operation in backend.operations]
     if implementation is not None:
-        return _checked("implementation", implementation, offered)
-    (name,) = _default.value or (os.environ.get("JAXRNN_IMPLEMENTATION") or None,)
+        return _checked("implementation", name, offered)
     return name if _checked("JAXRNN_IMPLEMENTATION", name, list(BACKENDS)) in offered else None
 
 

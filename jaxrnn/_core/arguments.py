@@ -51,6 +51,10 @@ class Arguments:
     all_states: bool = static()
     repeat_on_skip: bool = static()
 
+    def placed(self) -> tuple[Any, ...]:
+        """The arrays that tell which device the call is for."""
+        return self.x, self.layers[0][0].w_hh, *(self.state or ())
+
     def case(self) -> Case:
         size = dict(zip(self.axes, self.x.shape, strict=False))
         given = ("lengths", "mask", "resets")
@@ -77,7 +81,7 @@ class Arguments:
 
 
 def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
@@ -124,7 +128,7 @@ def check_arguments(
         raise ValueError(f"step needs a network that reads only forwards, but this one {kind}")
     x = as_float_array("x", x)
     batched = "B" if one_step else "TB" if check_flag("time_major", time_major) else "BT"
-    layouts = {len(axes) + 1: axes for axes in (batched, batched.replace("B", ""))}
+    layouts = {len(batched) + 1: batched, len(batched): batched.replace("B", "")}
     if x.ndim not in layouts or x.shape[-1] != sizes.input:
         shapes = " or ".join(_spelt(axes + "I") for axes in layouts.values())
         why = "as in w_ih" if layers[0][0].w_ih is not None else "= directions*G*H, as w_ih is None"
@@ -132,13 +136,15 @@ def check_arguments(
     axes = layouts[x.ndim]
     size = dict(zip(axes, x.shape, strict=False))
     batch = (size["B"],) if "B" in size else ()
-    rates = {"dropout": dropout, "recurrent_dropout": recurrent_dropout}
-    rates = {name: check_rate(name, rate) for name, rate in rates.items()}
-    dropping = [name for name, rate in rates.items() if rate is not None]
+    dropout = check_rate("dropout", dropout)
+    recurrent_dropout = check_rate("recurrent_dropout", recurrent_dropout)
+    drops = dropout is not None or recurrent_dropout is not None
     if key is not None:
         check_key(key)
-    elif dropping:
-        raise ValueError(f"{dropping[0]} that can be above 0 needs a key, got key=None")
+    elif drops:
+        name = "recurrent_dropout" if dropout is None else "dropout"
+        raise ValueError(f"{name} that can be above 0 needs a key, got key=None")
+    leaves = (a for layer in layers for w in layer for a in vars(w).values() if a is not None)
     return Arguments(
         layers=layers,
         x=x,
@@ -146,12 +152,13 @@ def check_arguments(
         lengths=_check_lengths(lengths, batch, size.get("T", 1)),
         mask=_check_booleans("mask", mask, x.shape[:-1], axes),
         resets=_check_booleans("resets", resets, x.shape[:-1], axes),
-        key=key if dropping else None,
-        **rates,
+        key=key if drops else None,
+        dropout=dropout,
+        recurrent_dropout=recurrent_dropout,
         cell=cell,
         reverse=bool(reverse),
         sizes=sizes,
-        dtype=promoted_type(leaf.dtype for leaf in jax.tree.leaves((x, layers))),
+        dtype=promoted_type([x.dtype, *(leaf.dtype for leaf in leaves)]),
         precision=check_precision(precision),
         axes=axes,
         all_states=check_flag("all_states", all_states),

@@ -32,7 +32,7 @@ def cast(tree: Any, dtype: Any) -> Any:
 
 def as_array(name: str, value: Any) -> Any:
     """`value` as a JAX or NumPy array. Concrete values stay concrete, even under `jit`."""
-    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+    if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)):
         return value
     try:
         holds_tracers = isinstance(value, list | tuple) and any(
@@ -89,9 +89,11 @@ def concrete(array: Any) -> np.ndarray | None:
 
 def promoted_type(dtypes: Iterable[np.dtype]) -> np.dtype:
     """The common float type by JAX's standard rules, even where the user has set strict ones."""
-    with jax.numpy_dtype_promotion("standard"):
-        common = functools.reduce(jnp.promote_types, set(dtypes))
-    return jnp.dtype(jax.dtypes.canonicalize_dtype(common))
+    common, *others = set(dtypes)
+    if others:
+        with jax.numpy_dtype_promotion("standard"):
+            common = functools.reduce(jnp.promote_types, others, common)
+    return jax.dtypes.canonicalize_dtype(common)
 
 
 def widened_type(dtype: np.dtype) -> np.dtype:

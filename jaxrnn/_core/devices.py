@@ -1,6 +1,7 @@
 """Which device a call is for, and the name of its platform."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -26,10 +27,15 @@ def platform_of(device: Any) -> str:
     return device.platform
 
 
-def device_of(arrays: Any) -> Any:
+def device_of(arrays: Iterable[Any]) -> Any:
     """Where `jit` would run a call: with its committed arrays, or else on the default device."""
-    for leaf in jax.tree.leaves(arrays):
+    for leaf in arrays:
         if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False):
             return next(iter(leaf.devices()))
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
+    return _first_device(default) if isinstance(default, str | None) else default
+
+
+@functools.cache
+def _first_device(platform: str | None) -> Any:
+    return jax.local_devices(backend=platform)[0]

@@ -63,6 +63,9 @@ class Sizes(NamedTuple):
         return (self.output, *[self.hidden] * (len(cell.states) - 1))
 
 
+_passed: dict[tuple[Any, ...], Sizes] = {}
+
+
 def present(weights: Weights) -> dict[str, Any]:
     """The fields that are not None."""
     return {name: leaf for name, leaf in vars(weights).items() if leaf is not None}
@@ -70,13 +73,21 @@ def present(weights: Weights) -> dict[str, Any]:
 
 def variants(cell: Cell, layers: Layers) -> tuple[str, ...]:
     """The names of the options and weights that set a network apart from the standard cell."""
-    held = {name for layer in layers for weights in layer for name in present(weights)}
-    return (*cell.options, *(name for name in OPTIONAL if name in held))
+    every = [weights for layer in layers for weights in layer]
+    held = [name for name in OPTIONAL for w in every if getattr(w, name) is not None]
+    return (*cell.options, *dict.fromkeys(held))
 
 
 def check_layers(layers: Any, cell: Cell) -> tuple[Layers, Sizes]:
     """The layers with every leaf an array, and their sizes, after checking every shape."""
     _check_structure(layers)
+    # Every eager call comes here, nearly always with arrays like those of the call before.
+    leaves = [leaf for layer in layers for weights in layer for leaf in vars(weights).values()]
+    types = [(a.shape, a.dtype) if isinstance(a, jax.Array) else type(a) for a in leaves]
+    signature = type(cell), len(layers), *types
+    if signature in _passed:
+        return layers, _passed[signature]
+
     has_w_ih = any(weights.w_ih is not None for weights in layers[0])
     checked = tuple(
         tuple(_as_arrays(f"layers[{n}][{d}]", w, n > 0 or has_w_ih) for d, w in enumerate(layer))
@@ -87,6 +98,8 @@ def check_layers(layers: Any, cell: Cell) -> tuple[Layers, Sizes]:
         inputs = sizes.directions * sizes.output if n else sizes.input
         for d, weights in enumerate(layer):
             _check_shapes(f"layers[{n}][{d}]", weights, cell, sizes._replace(input=inputs))
+    if len(_passed) < 256 and all(isinstance(leaf, jax.Array | None) for leaf in leaves):
+        _passed[signature] = sizes
     return checked, sizes
 
 

@@ -205,7 +205,7 @@ class Network:
         also prints the trial's errors and times, or says that the first call will run one.
         """
         checked = self._checked(x, state, **arguments)
-        return explain(checked.case(), checked, implementation)
+        return explain(checked.case(), checked.placed(), implementation)
 
     def initial_state(self, batch_size: int | None = None, dtype: DTypeLike | None = None) -> Any:
         """The zero state, as for the first carry of a `lax.scan` over chunks.
@@ -353,7 +353,9 @@ class SimpleRNN(Network):
 
 
 def run(arguments: Arguments, implementation: str | None = None) -> tuple[jax.Array, Any]:
-    y, final = execute(arguments, choose(arguments.case(), arguments, implementation).choice)
+    y, final = execute(
+        arguments, choose(arguments.case(), arguments.placed(), implementation).choice
+    )
     return y, _as_public(final)
 
 

@@ -114,6 +114,9 @@ def _compiled(primitive: Primitive, params: tuple[Any, ...], *operands: jax.Arra
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:
     watched = {"nan": jax.debug_nans.value, "inf": jax.debug_infs.value}
+    if not any(watched.values()):
+        with jax.disable_jit(False):
+            return _compiled(primitive, tuple(params.items()), *operands)
     # To locate a NaN, `jit` runs its function again eagerly, which would come back here for ever.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = _compiled(primitive, tuple(params.items()), *operands)
