@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WHEEL = $$(echo $(VENV)/wheel/*.whl)
 NATIVE_SOURCES := $(shell find lib tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test kernels h100 sanitize docs notebooks benchmark lint clean
+.PHONY: demo test slow kernels h100 sanitize docs notebooks benchmark lint clean
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-demo
@@ -16,10 +16,15 @@ demo: $(VENV)/extra-demo
 OPTIMISED := $(patsubst %,tests/%.py,conformance/test_cpu conformance/test_reference \
   backends/test_cuda_programs choice/test_choice network/test_networks ops/test_cell_kernels)
 
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+
 test: $(VENV)/extra-test $(VENV)/data
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(or $(ARGS),$(OPTIMISED))
-	$(if $(ARGS),,tests/support/quick_compile $(BIN)/python -m pytest -n 2 --dist worksteal \
-	  $(addprefix --ignore=,$(OPTIMISED)))
+	$(PYTEST) $(or $(ARGS),-m "not slow" $(OPTIMISED))
+	$(if $(ARGS),,tests/support/quick_compile $(PYTEST) -m "not slow" $(addprefix --ignore=,$(OPTIMISED)))
+
+# What `make test` leaves out: tests of several processes, and the emulator's longest runs.
+slow: $(VENV)/extra-test $(VENV)/data
+	tests/support/quick_compile $(PYTEST) -m slow
 
 # `make test` compiles only a sample of the CUDA kernels.
 kernels: $(VENV)/extra-test

@@ -117,6 +117,7 @@ def make_ten_thousand_calls():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_stays_flat_and_its_lack_is_survived():
     """In a process of its own, whose heap and limits no other test shares."""
     subprocess.run([sys.executable, __file__], env=child_environment(), check=True)

@@ -53,5 +53,6 @@ def test_a_workload(workload, dtype, gpu):
     compare(workload, dtype)
 
 
+@pytest.mark.slow
 def test_a_long_sequence_cut_down_for_the_emulator(emulator):
     compare(dataclasses.replace(WORKLOADS["gpu"][1], steps=24, batch=3, hidden=20), "bfloat16")

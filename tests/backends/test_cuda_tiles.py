@@ -22,6 +22,7 @@ MORE_THAN_ANY_GPU_HOLDS = 8 * 4 * 600
         ("memory:24", "tanh", 130, 6, 13, False),  # some threads poll two parts, some one or none
     ],
 )
+@pytest.mark.slow
 def test_several_tiles_and_jobs(plan, cell, hidden, blocks, batch, has_flags, gpu, monkeypatch):
     """The emulator has room for one team. A real GPU gets many copies of the same rows."""
     if plan == "cluster":

@@ -22,7 +22,7 @@ from suspects import CASE, OtherSuspect, Suspect
 import jaxrnn
 import jaxrnn.__main__
 from jaxrnn._backends import BACKENDS
-from jaxrnn._choice import records, supervisor, trials
+from jaxrnn._choice import choose, records, supervisor, trials
 from jaxrnn._choice.records import Verdict
 from jaxrnn.demo import __main__ as demo
 
@@ -105,7 +105,7 @@ def chosen(c=CASE, **arguments):
         ("second derivative", "was off by .* in its second derivative"),
         ("nan", "gave NaN"),
         ("bits", "gave different bits on a repeat"),
-        ("hang", "hung for 12 s"),
+        pytest.param("hang", "hung for 12 s", marks=pytest.mark.slow),
     ],
 )
 def test_a_fault_ends_on_the_reference_with_one_warning(fault, reason, use, children, monkeypatch):
@@ -153,6 +153,7 @@ def outcomes(*processes):
     return found
 
 
+@pytest.mark.slow
 def test_one_trial_serves_two_processes_at_once_and_every_later_one(tmp_path):
     together = outcomes(as_a_user(), as_a_user())
     assert sorted(one["children"] for one in together) == [0, 1]
@@ -247,6 +248,7 @@ def test_one_trial_serves_other_steps_inputs_and_layers_but_not_other_flags(use,
 def test_what_starts_no_trial(verdicts, monkeypatch):
     jax.block_until_ready(CASE.rnn(CASE.x))  # on a CPU
     monkeypatch.setitem(BACKENDS, "cuda", Suspect())
+    choose.settled.clear()
     assert "the first call runs one" in CASE.rnn.explain(CASE.x).passed_over["cuda"]
     for x in (CASE.x[:, :2], CASE.x[:0]):
         CASE.rnn(x)
@@ -373,6 +375,7 @@ def test_only_a_named_cudnn_with_a_record_keeps_a_float16_state(fake, verdicts):
     assert computed_in(c.state.astype("float32"), implementation="cudnn") == FLOAT
 
 
+@pytest.mark.slow
 def test_the_real_cuda_kernels_and_vendor_handlers_in_a_trial(
     fake, emulator, fake_path, monkeypatch
 ):

@@ -33,6 +33,7 @@ def square_mesh(kind):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_any_other_sharding_gives_right_results(kind):
     c, mesh = case("tanh", batch=3, steps=4, hidden=6, layers=2), square_mesh(kind)
     resets = np.eye(3, 4, dtype=bool)
@@ -71,6 +72,7 @@ def test_explicit_results_are_sharded_like_the_batch():
     assert_close(outputs, c.rnn(c.x, time_major=True))
 
 
+@pytest.mark.slow
 def test_two_processes_train_like_one(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -110,6 +110,7 @@ def test_symbolic_batch_and_time(weights, on_kernels):
     assert_close(exported.call(*args), run(*args))
 
 
+@pytest.mark.slow
 def test_a_fresh_process_runs_an_export_and_hits_the_compilation_cache(tmp_path):
     c, (b, t) = case("gru"), jax.export.symbolic_shape("b, t")
     exported = jaxrnn.export(jax.jit(lambda x: c.rnn(x)[0]))(
