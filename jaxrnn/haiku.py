@@ -29,10 +29,10 @@ class _Layer(hk.Module):
         dropout, recurrent_dropout: As in a network's call. Keys come from `hk.next_rng_key`.
         dtype: The type to compute in; by default, the promoted type of input and parameters.
         param_dtype: The parameters' type.
-        w_i_init: For `w_ih`; by default `VarianceScaling`. Every initialiser draws each gate's
-            block by itself.
+        w_i_init: For `w_ih`; by default `VarianceScaling`. A matrix's initialiser draws each
+            gate's block by itself.
         w_h_init: For `w_hh` and `w_proj`; by default `VarianceScaling`.
-        b_init: For the sum of the two biases, and for the peepholes; by default zeros.
+        b_init: For the sum of the two biases; by default zeros. It gets the whole `[G*H]` shape.
         name: The module's name.
         **options: The network's options, and an LSTM's `proj_size` and `peepholes`.
     """
@@ -74,6 +74,7 @@ class _Layer(hk.Module):
             "kernel": w_i_init or hk.initializers.VarianceScaling(),
             "recurrent_kernel": w_h_init or hk.initializers.VarianceScaling(),
             "bias": b_init or jnp.zeros,
+            "peepholes": jnp.zeros,
         }
 
     def __call__(

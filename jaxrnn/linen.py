@@ -36,9 +36,9 @@ class _Layer(nn.Module):
         deterministic: Turns dropout off, unless the call says otherwise.
         dtype: The type to compute in; by default, the promoted type of input and parameters.
         param_dtype: The parameters' type.
-        kernel_init: For `w_ih`. Every initialiser draws each gate's block by itself.
+        kernel_init: For `w_ih`. A matrix's initialiser draws each gate's block by itself.
         recurrent_kernel_init: For `w_hh` and `w_proj`.
-        bias_init: For the sum of the two biases, and for the peepholes.
+        bias_init: For the sum of the two biases. It gets the whole `[G*H]` shape.
         reverse, activation, gate_clip, repeat_on_skip: The network's options, as are a subclass's
             attributes.
     """
@@ -113,7 +113,8 @@ class _Layer(nn.Module):
 
         def parameter(name: str, role: str, shape: tuple[int, ...], draw: Draw) -> Any:
             def initialise(key: jax.Array, shape: tuple[int, ...]) -> Any:
-                init = getattr(self, f"{role}_init")
+                is_zero = role == "peepholes"
+                init = nn.initializers.zeros if is_zero else getattr(self, f"{role}_init")
                 return draw(lambda n, block: init(jax.random.fold_in(key, n), block, dtype), shape)
 
             return self.param(name, initialise, shape)

@@ -37,9 +37,9 @@ class _Layer(nnx.Module):
         deterministic: Turns dropout off. `eval()` and `train()` set it, and a call may override it.
         dtype: The type to compute in; by default, the promoted type of input and parameters.
         param_dtype: The parameters' type.
-        kernel_init: For `w_ih`. Every initialiser draws each gate's block by itself.
+        kernel_init: For `w_ih`. A matrix's initialiser draws each gate's block by itself.
         recurrent_kernel_init: For `w_hh` and `w_proj`.
-        bias_init: For the sum of the two biases, and for the peepholes.
+        bias_init: For the sum of the two biases. It gets the whole `[G*H]` shape.
         rngs: For the parameters, and for dropout.
         **options: The network's options, and an LSTM's `proj_size` and `peepholes`.
     """
@@ -83,6 +83,7 @@ class _Layer(nnx.Module):
             "kernel": kernel_init,
             "recurrent_kernel": recurrent_kernel_init,
             "bias": bias_init,
+            "peepholes": nnx.initializers.zeros,
         }
 
         def create(name: str, role: str, shape: tuple[int, ...], draw: Draw) -> None:

@@ -9,19 +9,26 @@ import jax.numpy as jnp
 
 from jaxrnn._core.arguments import check_flag, check_rate
 from jaxrnn._core.arrays import as_float_array, as_float_type
-from jaxrnn._core.weights import OPTIONAL, Weights
+from jaxrnn._core.weights import Weights
 from jaxrnn._network.networks import LSTM, Network, weight_shapes
 
 # From a parameter's name, its role, its shape and how it is drawn to the parameter.
-# The roles are "kernel", "recurrent_kernel" and "bias".
+# The role picks the initialiser: "kernel", "recurrent_kernel", "bias" or "peepholes".
 GetParameter = Callable[[str, str, tuple[int, ...], "Draw"], Any]
-_ROLES = {"w_ih": "kernel", "w_hh": "recurrent_kernel", "w_proj": "recurrent_kernel"}
+_ROLES = {
+    "w_ih": "kernel",
+    "w_hh": "recurrent_kernel",
+    "w_proj": "recurrent_kernel",
+    "b_ih": "bias",
+    "b_hh": "bias",
+    "peepholes": "peepholes",
+}
 
 
 class Draw(NamedTuple):
-    """How a parameter comes from an initialiser, which sees one gate's block at a time."""
+    """How a parameter comes from an initialiser, which is called once for each block."""
 
-    blocks: int
+    blocks: int  # one for each gate in `w_ih` and `w_hh`; any other parameter is a single block
     is_zero: bool  # `b_ih` takes the whole bias, so `b_hh` starts at zero
 
     def __call__(self, block: Callable[[int, tuple[int, ...]], Any], shape: tuple[int, ...]) -> Any:
@@ -68,8 +75,9 @@ class Layer:
         )
 
         def parameter(name: str, suffix: str, shape: tuple[int, ...]) -> Any:
-            draw = Draw(1 if name in OPTIONAL else shape[-1] // self.hidden_size, name == "b_hh")
-            return get(name + suffix, _ROLES.get(name, "bias"), shape, draw)
+            # A bias is drawn whole, so that its initialiser can pick out a gate by position.
+            blocks = shape[-1] // self.hidden_size if name in ("w_ih", "w_hh") else 1
+            return get(name + suffix, _ROLES[name], shape, Draw(blocks, name == "b_hh"))
 
         def weights(suffix: str, shapes: dict[str, tuple[int, ...]]) -> Weights:
             return Weights(**{name: parameter(name, suffix, s) for name, s in shapes.items()})

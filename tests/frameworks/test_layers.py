@@ -141,9 +141,39 @@ def test_initialisers_keep_their_sharding_and_draw_each_gate_anew():
     assert np.abs(gates[0] - gates[1]).max() > 0.1
     assert_close(parameters["b_ih_l0"] + parameters["b_hh_l0"], np.arange(21.0), 0)
 
+    matrix = np.arange(84.0).reshape(4, 21)
+    layer = jaxrnn.linen.GRU(7, kernel_init=nn.initializers.constant(matrix))
+    assert_close(layer.init(KEY, case("gru").x)["params"]["w_ih_l0"], matrix, 0)
+
     tagged = nnx.with_metadata(nnx.initializers.ones, tag="kept")
     layer = jaxrnn.nnx.GRU(4, 7, kernel_init=tagged, rngs=nnx.Rngs(0))
     assert (layer.w_ih_l0.tag, layer.w_ih_l0.shape) == ("kept", (4, 21))
+
+
+def initial_parameters(library, bias_init, **settings):
+    """Returns what an LSTM layer of that library starts with. `bias_init` takes no key."""
+    x = case("lstm").x
+    if library == "haiku":
+        hk, layer = pytest.importorskip("haiku"), importlib.import_module("jaxrnn.haiku").LSTM
+        model = hk.transform(lambda: layer(7, b_init=bias_init, name="rnn", **settings)(x))
+        return jax.jit(model.init)(KEY)["rnn"]
+    settings |= {"bias_init": lambda key, shape, dtype: bias_init(shape, dtype)}
+    if library == "linen":
+        return jax.jit(jaxrnn.linen.LSTM(7, **settings).init)(KEY, x)["params"]
+    layer = jaxrnn.nnx.LSTM(4, 7, rngs=nnx.Rngs(0), **settings)
+    return nnx.to_pure_dict(nnx.state(layer, nnx.Param))
+
+
+@pytest.mark.parametrize("library", ["linen", "nnx", "haiku"])
+def test_the_bias_initialiser_gets_the_whole_bias_and_nothing_else(library):
+    def open_forget_gate(shape, dtype):
+        return jnp.full(shape, 0.25, dtype).at[7:14].set(1)
+
+    parameters = initial_parameters(library, open_forget_gate, bidirectional=True, peepholes=True)
+    for suffix in ("_l0", "_l0_reverse"):
+        bias = parameters[f"b_ih{suffix}"] + parameters[f"b_hh{suffix}"]
+        assert_close(bias, np.repeat([0.25, 1, 0.25, 0.25], 7), 0)
+        assert_close(parameters[f"peepholes{suffix}"], np.zeros((3, 7)), 0)
 
 
 @every_library
