@@ -67,7 +67,7 @@ class _Layer(nn.Module):
     reverse: bool = False
     activation: str | Activation = "tanh"
     gate_clip: float | None = None
-    repeat_on_skip: bool = dataclasses.field(default=False, kw_only=True)
+    repeat_on_skip: bool | str = dataclasses.field(default=False, kw_only=True)
     recurrent_dropout: float = dataclasses.field(default=0.0, kw_only=True)
 
     def __call__(

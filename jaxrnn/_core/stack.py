@@ -1,7 +1,7 @@
 """The one canonical form in which every back end receives a network's call."""
 
 import dataclasses
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ from jaxrnn._core.weights import Layers, Sizes, sizes_of
 State: TypeAlias = tuple[jax.Array, ...]
 # `y` and the final state.
 Results: TypeAlias = tuple[jax.Array, State]
+# What a skipped step outputs: zeros; the carried `h`; or that, once a real step has been read.
+RepeatOnSkip: TypeAlias = bool | Literal["after_first"]
 
 
 def static(**options: Any) -> Any:
@@ -40,7 +42,7 @@ class Stack:
     resets: jax.Array | None = None  # bool [T, B]
     gains: jax.Array | None = None  # shaped like the first `h`; on `h` as it enters `w_hh`
     reverse: bool = static(default=False)
-    repeat_on_skip: bool = static(default=False)
+    repeat_on_skip: RepeatOnSkip = static(default=False)
     all_states: bool = static(default=False)  # the state returned then has a T axis before B
     batch_major: bool = static(default=False)  # a hint: the user's `x` and `y` are transposed
     # The mesh axes that the batch is sharded over, where the user's types state them.
