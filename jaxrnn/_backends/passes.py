@@ -70,12 +70,12 @@ class SweepBackend(Backend):
                 ]
             outputs = [h for h, _ in results]
             finals += [final for _, final in results]
-        if stack.repeat_on_skip and real is not None:
-            # The carried `h` is the last output, once a real step has been read.
+        # At a skipped step the carried `h` is the last output, or the given `h` before the first.
+        if stack.repeat_on_skip == "after_first" and real is not None:
             begun = (lax.cummax(real.astype(jnp.int8), reverse=back) > 0 for back in reverses)
             y = joined([joined([h], steps) for h, steps in zip(outputs, begun, strict=True)], None)
         else:
-            y = joined(outputs, real)
+            y = joined(outputs, None if stack.repeat_on_skip else real)
         return y, tuple(jnp.stack(parts) for parts in zip(*finals, strict=True))
 
     def run_both_directions(

@@ -19,7 +19,7 @@ from jaxrnn._core.arrays import (
 )
 from jaxrnn._core.backend import Case
 from jaxrnn._core.cell import Cell
-from jaxrnn._core.stack import State, static
+from jaxrnn._core.stack import RepeatOnSkip, State, static
 from jaxrnn._core.weights import Layers, Sizes, check_layers, variants
 
 
@@ -49,7 +49,7 @@ class Arguments:
     precision: Any = static()
     axes: str = static()  # those of `x` before its last: "BT", "TB", "T", "B" or none
     all_states: bool = static()
-    repeat_on_skip: bool = static()
+    repeat_on_skip: RepeatOnSkip = static()
 
     def placed(self) -> tuple[Any, ...]:
         """The arrays that tell which device the call is for."""
@@ -62,7 +62,7 @@ class Arguments:
         extras = {
             "all_states": self.all_states,
             "recurrent_dropout": self.recurrent_dropout is not None,
-            "repeat_on_skip": self.repeat_on_skip and bool({"lengths", "mask"} & {*flags}),
+            "repeat_on_skip": bool(self.repeat_on_skip and {"lengths", "mask"} & {*flags}),
             "w_ih=None": self.layers[0][0].w_ih is None,
         }
         return Case(
@@ -84,6 +84,15 @@ def check_flag(name: str, value: Any) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
+
+
+def check_repeat_on_skip(value: Any) -> RepeatOnSkip:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, str) and value == "after_first":
+        return "after_first"
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"repeat_on_skip must be True, False or 'after_first', got {value!r}")
 
 
 def check_key(key: Any) -> None:
@@ -110,7 +119,7 @@ def check_arguments(
     state: Any = None,
     *,
     reverse: bool = False,
-    repeat_on_skip: bool = False,
+    repeat_on_skip: RepeatOnSkip = False,
     one_step: bool = False,
     lengths: Any = None,
     mask: Any = None,
@@ -162,7 +171,7 @@ def check_arguments(
         precision=check_precision(precision),
         axes=axes,
         all_states=check_flag("all_states", all_states),
-        repeat_on_skip=bool(repeat_on_skip),
+        repeat_on_skip=check_repeat_on_skip(repeat_on_skip),
     )
 
 

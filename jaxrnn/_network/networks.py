@@ -15,10 +15,17 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxrnn._choice import settings
 from jaxrnn._choice.choose import Explanation, choose, explain
-from jaxrnn._core.arguments import Arguments, check_arguments, check_flag, check_key, check_network
+from jaxrnn._core.arguments import (
+    Arguments,
+    check_arguments,
+    check_flag,
+    check_key,
+    check_network,
+    check_repeat_on_skip,
+)
 from jaxrnn._core.arrays import as_array, as_float_type, as_size, promoted_type
 from jaxrnn._core.cell import Activation, Cell, GRUCell, LSTMCell, ReluCell, TanhCell
-from jaxrnn._core.stack import State
+from jaxrnn._core.stack import RepeatOnSkip, State
 from jaxrnn._core.weights import Layers, Sizes, Weights, present
 from jaxrnn._network.execute import execute
 
@@ -43,8 +50,9 @@ class Network:
             with the input.
         activation: A name in `jax.nn`, or a function.
         gate_clip: Bounds the whole pre-activation of every gate and of the candidate.
-        repeat_on_skip: A skipped step repeats the last output, or gives zeros before the first,
-            as in Keras.
+        repeat_on_skip: With True, a skipped step repeats the last output, or the given `h` before
+            the first, as in Keras on JAX. With `"after_first"` it gives zeros until the call's
+            first real step, as in Keras on TensorFlow or PyTorch.
     """
 
     _cell_class: ClassVar[type[Cell]]
@@ -53,14 +61,14 @@ class Network:
     reverse: bool = _option(False)
     activation: str | Activation = _option("tanh")
     gate_clip: float | None = _option(None)
-    repeat_on_skip: bool = _option(False)
+    repeat_on_skip: RepeatOnSkip = _option(False)
 
     def __post_init__(self) -> None:
         if isinstance(self.layers, list | tuple):
             layers = tuple(tuple(x) if isinstance(x, list) else x for x in self.layers)
             object.__setattr__(self, "layers", layers)
         check_flag("reverse", self.reverse)
-        check_flag("repeat_on_skip", self.repeat_on_skip)
+        check_repeat_on_skip(self.repeat_on_skip)
         cell_of(self)
 
     @classmethod
@@ -195,7 +203,7 @@ class Network:
         return run(self._checked(x, state, one_step=True, resets=resets, precision=precision))
 
     def _checked(self, x: Any, state: Any, **arguments: Any) -> Arguments:
-        own = {"reverse": self.reverse, "repeat_on_skip": self.repeat_on_skip}
+        own: dict[str, Any] = {"reverse": self.reverse, "repeat_on_skip": self.repeat_on_skip}
         return check_arguments(cell_of(self), self.layers, x, state, **own, **arguments)
 
     def explain(

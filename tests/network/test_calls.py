@@ -92,20 +92,40 @@ def test_the_shape_of_all_states(x, want):
     assert h.shape == (2, *want, 7)
 
 
-def test_a_skipped_step_repeats_the_last_output_in_each_direction(implementation):
+@pytest.mark.parametrize("repeat", [True, "after_first"])
+def test_a_skipped_step_repeats_the_last_output_in_each_direction(implementation, repeat):
     def loops(weights, x, state):
-        y, state = oracle.run("lstm", weights, x, state, MASK)
+        y, _ = oracle.run("lstm", weights, x, state, MASK)
         real = MASK[:, None] * np.arange(1, 6)  # [B, 1, T]
         last = np.where(np.tri(5, dtype=bool), real, 0).max(-1)
         following = np.where(np.tri(5, dtype=bool).T & (real > 0), real, 6).min(-1)
-        padded, rows = oracle.np.pad(y, [(0, 0), (1, 1), (0, 0)], "constant"), [[0], [1], [2]]
+        given = oracle.np.concatenate([state[0][0], state[0][1]], -1)[:, None] * (repeat is True)
+        padded, rows = oracle.np.concatenate([given, y, given], 1), [[0], [1], [2]]
         return oracle.np.concatenate([padded[rows, last, :7], padded[rows, following, 7:]], -1)
 
     def ours(weights, x, state):
-        rnn = build("lstm", weights, repeat_on_skip=True)
+        rnn = build("lstm", weights, repeat_on_skip=repeat)
         return rnn(x, state, mask=MASK, implementation=implementation)[0]
 
     check(ours, loops, case("lstm", directions=2).args)
+
+
+@pytest.mark.parametrize(
+    ("cell", "sizes"), [("gru", {"layers": 2}), ("lstm", {"proj": 3})], ids=["stack", "variant"]
+)
+def test_chunks_repeat_what_one_long_call_repeats(cell, sizes):
+    c = case(cell, **sizes)
+    rnn, state, pieces = dataclasses.replace(c.rnn, repeat_on_skip=True), c.state, []
+    for chunk in (slice(0, 2), slice(2, 4), slice(4, 5)):
+        y, state = rnn(c.x[:, chunk], state, mask=MASK[:, chunk], resets=RESETS[:, chunk])
+        pieces.append(y)
+    assert_close((np.concatenate(pieces, 1), state), rnn(c.x, c.state, mask=MASK, resets=RESETS))
+
+
+@pytest.mark.parametrize(("value", "error"), [("always", ValueError), (1, TypeError)])
+def test_a_wrong_repeat_on_skip(value, error):
+    with pytest.raises(error, match="repeat_on_skip must be True, False or 'after_first'"):
+        build("gru", case("gru").weights, repeat_on_skip=value)
 
 
 @pytest.mark.parametrize(
