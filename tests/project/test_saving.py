@@ -12,21 +12,26 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import oracle
 import orbax.checkpoint as ocp
 import pytest
 from cases import (
     COMMON_CELLS,
     assert_close,
+    build,
     case,
     cast,
     child_environment,
     random_like,
     sweep_counts,
 )
+from flax import serialization
+from flax.training.train_state import TrainState
 
 import jaxrnn
 
+ADAM = optax.adam(0.1)
 SAVED = Path(__file__).parents[1] / "saved"
 every_release = pytest.mark.parametrize(
     "folder", sorted(p.parent for p in SAVED.glob("*/networks.pickle")), ids=lambda path: path.name
@@ -68,7 +73,7 @@ def program_by_the_oracle(networks, x, lengths):
         return sum((oracle.run(k, w, x, states[k], real)[0] ** 2).sum() for k, w in named.items())
 
     (gradient,) = oracle.gradient(lambda w: (oracle.gradient(loss, w, x)[1] ** 2).sum(), named)
-    return loss(named, x), [jaxrnn.interop.from_torch(gradient[cell]) for cell in COMMON_CELLS]
+    return loss(named, x), [build(cell, gradient[cell]) for cell in COMMON_CELLS]
 
 
 @every_release
@@ -93,6 +98,56 @@ def test_an_orbax_round_trip(tmp_path):
         restored = checkpointer.restore(tmp_path / "rnn", jax.tree.map(np.zeros_like, rnn))
     assert jax.tree.structure(restored) == jax.tree.structure(rnn)
     assert_close(restored, rnn, 0)
+
+
+def train_state(seed):
+    """Holds every class of network, absent weights, and networks as the optimiser's moments."""
+    params = {
+        "lstm": case("lstm", layers=2, directions=2, proj=3, peepholes=True, seed=seed).rnn,
+        "gru": case("gru", bias="hh", dtype="bfloat16", seed=seed).rnn,
+        "relu": case("relu", bias=False, seed=seed).rnn,
+    }
+    return TrainState.create(apply_fn=None, params=params, tx=ADAM)
+
+
+@pytest.mark.usefixtures("lenient_promotion")
+def test_a_train_state_goes_through_flaxs_bytes():
+    saved = jax.jit(lambda state: state.apply_gradients(grads=state.params))(train_state(0))
+    restored = serialization.from_bytes(train_state(1), serialization.to_bytes(saved))
+    assert jax.tree.structure(restored) == jax.tree.structure(saved)
+    assert [a.dtype for a in jax.tree.leaves(restored)] == [a.dtype for a in jax.tree.leaves(saved)]
+    assert_close(restored, saved, 0)
+
+
+def test_flax_restores_a_whole_network_or_refuses():
+    saved = case("gru", layers=2).rnn
+    state = serialization.to_state_dict(saved)
+    without_biases = case("gru", layers=2, bias=False, seed=1).rnn
+    assert_close(serialization.from_state_dict(without_biases, state), saved, 0)
+    for like in (case("gru").rnn, case("gru", layers=2, directions=2).rnn):
+        with pytest.raises(ValueError, match="do not match"):
+            serialization.from_state_dict(like, state)
+    state["layers"]["1"]["0"]["gain"] = np.ones(7)
+    with pytest.raises(ValueError, match=r"Weights must have .*'gain'.* at path .*layers/1/0"):
+        serialization.from_state_dict(saved, state)
+
+
+def test_flax_learns_of_networks_whichever_is_imported_first():
+    script = """
+import importlib.util, sys, jaxrnn
+rnn = jaxrnn.SimpleRNN([[jaxrnn.Weights(2.0, 3.0)]])
+assert "flax" not in sys.modules and importlib.util.find_spec("flax")
+from flax import serialization
+print(serialization.from_bytes(rnn, serialization.to_bytes(rnn)).layers[0][0].w_hh)
+assert "def to_bytes" in serialization.__loader__.get_source(serialization.__name__)
+
+for name in [name for name in sys.modules if name.startswith("jaxrnn")]:
+    del sys.modules[name]
+import jaxrnn
+print(serialization.to_state_dict(jaxrnn.Weights(2.0, 5.0))["w_hh"])
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], env=child_environment())
+    assert output.split() == [b"3.0", b"5.0"]
 
 
 @pytest.mark.parametrize(("weights", "on_kernels"), [({}, True), ({"peepholes": True}, False)])
