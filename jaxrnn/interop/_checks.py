@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxrnn._core.weights import Layers, Sizes
@@ -28,6 +28,16 @@ def layers_of(name: str, network: Any) -> tuple[Layers, Sizes]:
     )
 
 
+def check_ignore(ignore: Any, known: Iterable[str]) -> set[str]:
+    """Returns the names in `ignore`: what the caller takes on, so that it need not be refused."""
+    if not isinstance(ignore, Iterable) or isinstance(ignore, Mapping):
+        raise TypeError(f"ignore must be a list of names, got {ignore!r}")
+    names, choices = [ignore] if isinstance(ignore, str) else list(ignore), sorted(known)
+    if unknown := [name for name in names if name not in choices]:
+        raise ValueError(f"ignore must hold only names from {choices}, got {unknown}")
+    return set(names)
+
+
 @contextlib.contextmanager
 def refusing(what: str, *kinds: type[Exception]) -> Iterator[None]:
     """Turns errors of these kinds into a `ValueError` that begins with `what`."""
@@ -38,7 +48,10 @@ def refusing(what: str, *kinds: type[Exception]) -> Iterator[None]:
 
 
 def warn(message: str) -> None:
-    """Warns at the line that called the importer."""
+    """Warns at the line that called the importer.
+
+    This is only for an import whose inference is right all the same. Any other must be refused.
+    """
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__package__") == __package__:
         frame, level = frame.f_back, level + 1

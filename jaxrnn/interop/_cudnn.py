@@ -18,13 +18,18 @@ Like = TypeVar("Like", bound=Network)
 def to_cudnn(rnn: Network) -> jax.Array:
     """The weights as cuDNN's single vector, which `jax.experimental.rnn` also uses.
 
-    The vector has the weights' promoted type and both biases; absent ones become zeros. It holds
-    no options, so `reverse` and a SimpleRNN's choice of ReLU are for its reader to apply.
+    The vector has the weights' promoted type and both biases; absent ones become zeros. It does
+    not name its cell, so run a ReLU network's vector in cuDNN's ReLU mode.
 
     Raises:
         ValueError: The network has an option or a weight that cuDNN lacks.
     """
     layers, _ = _check("rnn", rnn)
+    if rnn.reverse:
+        raise ValueError(
+            "cuDNN has no equivalent of rnn's reverse, as it reads one direction only forwards: "
+            "convert dataclasses.replace(rnn, reverse=False), and flip x and y in time"
+        )
     dtype = promoted_type(leaf.dtype for leaf in jax.tree.leaves(layers))
     return Cudnn.layout.pack(layers, cell_of(rnn).gates, dtype)
 
@@ -34,8 +39,8 @@ def from_cudnn(flat: Any, like: Like) -> Like:
 
     Args:
         flat: cuDNN's weight vector, with both biases.
-        like: A network of the same shape. A bias that it lacks stays absent, and must be zero in
-            `flat`; a traced `flat` cannot be checked for that.
+        like: A network of the same shape. A bias that it lacks must be zero in `flat`, and stays
+            absent. A traced `flat` cannot be checked for that, so the network keeps its biases.
 
     Example:
         >>> like = jaxrnn.LSTM.init(jax.random.key(0), input_size=12, hidden_size=64)
@@ -49,10 +54,14 @@ def from_cudnn(flat: Any, like: Like) -> Like:
     )
 
     def as_in_like(new: Weights, old: Weights) -> Weights:
-        for name in sorted(present(new).keys() - present(old).keys()):
-            if (values := concrete(getattr(new, name))) is not None and values.any():
+        kept = present(new)
+        for name in sorted(kept.keys() - present(old).keys()):
+            if (values := concrete(kept[name])) is None:
+                continue
+            if values.any():
                 raise ValueError(f"like has no {name}, so flat's must be zero, but it is not")
-        return Weights(**{name: getattr(new, name) for name in present(old)})
+            del kept[name]
+        return Weights(**kept)
 
     pairs = zip(Cudnn.layout.unpack(jnp.array(flat), sizes, gates), layers, strict=True)
     return dataclasses.replace(like, layers=tuple(tuple(map(as_in_like, *pair)) for pair in pairs))

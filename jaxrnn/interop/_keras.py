@@ -2,17 +2,20 @@
 
 import dataclasses
 import inspect
+import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrnn._core.stack import RepeatOnSkip
 from jaxrnn._core.weights import Weights
 from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN, checked_layers
 from jaxrnn.interop._activations import Parametrised
-from jaxrnn.interop._checks import class_name, refusing, warn
+from jaxrnn.interop._checks import check_ignore, class_name, refusing, warn
 
 _PACKAGES = ("keras.", "tf_keras.", "tensorflow.python.keras.")
 _LAYERS = ("LSTM", "GRU", "SimpleRNN", "RNN")
@@ -39,19 +42,31 @@ _ACTIVATIONS: dict[str, Any] = {name: name for name in _AS_IN_JAX} | {
 }
 
 
-def from_keras(layer: Any) -> Network:
+def from_keras(layer: Any, *, ignore: Iterable[str] = ()) -> Network:
     """A network with a copy of the weights of a built layer of Keras 2 or 3.
 
     The layer is an `LSTM`, a `GRU`, a `SimpleRNN`, an `RNN` around one of their cells or a stack
-    of them, or a concatenating `Bidirectional` around any of these. `go_backwards` becomes
-    `reverse`, so `y` is Keras's flipped in time. Unless the layer has `zero_output_for_mask`, the
-    network has `repeat_on_skip`.
+    of them, or a concatenating `Bidirectional` around any of these. The network's
+    `repeat_on_skip` makes a masked step output what it does in the layer. Dropout rates are no part
+    of a network, and cause a warning.
 
-    Dropout and a stateful layer's current state are no part of a network, and cause a warning.
+    Args:
+        layer: The layer.
+        ignore: What a network does not carry, and you take on. With `"initial_state"`, you pass
+            a stateful layer's state to the call. With `"go_backwards"`, you flip a backward
+            layer's `y` in time.
 
     Raises:
-        ValueError: The layer cannot be represented; the message says what stands in the way.
+        ValueError: The layer cannot be represented, or has something that `ignore` must name. The
+            message says what stands in the way.
     """
+    ignored = check_ignore(ignore, ("go_backwards", "initial_state"))
+    if isinstance(layer, str | os.PathLike):
+        raise ValueError(
+            f"layer must be a Keras layer, got the path {os.fspath(layer)!r}. Load the file first, "
+            "and pass keras.models.load_model(path).get_layer(name); for a file of weights alone, "
+            "build the model and call its load_weights(path)"
+        )
     if _keras_name(type(layer)) != "Bidirectional":
         network, parts = _one_direction(layer), [layer]
     else:
@@ -62,7 +77,8 @@ def from_keras(layer: Any) -> Network:
         network = _both_directions(*map(_one_direction, parts))
     with refusing(f"layer {layer.name!r} cannot be represented", TypeError, ValueError):
         checked_layers(network)
-    _warn_of_what_is_left(layer, parts)
+    _check_what_is_left(layer, parts, ignored)
+    _warn_of_dropout(parts)
     return network
 
 
@@ -102,9 +118,10 @@ def _both_directions(forward: Network, backward: Network) -> Network:
 
 def _one_direction(layer: Any) -> Network:
     if _keras_name(type(layer)) not in _LAYERS:
+        advice = "; pass model.get_layer(name)" if hasattr(layer, "get_layer") else ""
         raise ValueError(
             f"layer must be Keras's own {', '.join(_LAYERS)} or Bidirectional, "
-            f"got {class_name(layer)}"
+            f"got {class_name(layer)}{advice}"
         )
     _check_call(layer)
     if not layer.built:
@@ -119,8 +136,30 @@ def _one_direction(layer: Any) -> Network:
         networks[0],
         layers=tuple(network.layers[0] for network in networks),
         reverse=bool(layer.go_backwards),
-        repeat_on_skip=not layer.zero_output_for_mask,
+        repeat_on_skip=_repeat_on_skip(layer),
     )
+
+
+def _repeat_on_skip(layer: Any) -> RepeatOnSkip:
+    """Returns what a masked step outputs, which each of Keras's back ends decides in its own loop.
+
+    The loops for JAX and NumPy repeat the carried `h`, and overlook `zero_output_for_mask` when
+    unrolled. Every other loop, and every unrolled one, repeats an output that starts as zeros.
+    """
+    backend = "tensorflow" if _is_from_keras_2(layer) else sys.modules["keras"].backend.backend()
+    is_like_jax = backend in ("jax", "numpy")
+    if is_like_jax and layer.unroll:
+        return "after_first"
+    if layer.zero_output_for_mask and layer.unroll and layer.go_backwards:
+        # That loop clears its reversed outputs by a mask that it has not reversed.
+        raise ValueError(
+            f"layer {layer.name!r} reads backwards with unroll=True and zero_output_for_mask, so "
+            f"Keras on {backend} zeroes the wrong steps under a mask. Set its unroll to False, "
+            "which changes nothing else, and import it again"
+        )
+    if layer.zero_output_for_mask:
+        return False
+    return True if is_like_jax else "after_first"
 
 
 def _cells(cell: Any) -> list[Any]:
@@ -180,13 +219,44 @@ def _activation(cell: Any, attribute: str) -> Any:
     return _ACTIVATIONS[name]
 
 
-def _is_from_keras_2(function: Any) -> bool:
-    """Its functions take only TensorFlow's tensors, so they cannot be tried."""
-    path = function.__module__.split(".")
+def _is_from_keras_2(thing: Any) -> bool:
+    """Its layers and functions take only TensorFlow's tensors, so they cannot be tried."""
+    path = thing.__module__.split(".")
     return path[0] != "keras" or "legacy" in path or sys.modules["keras"].__version__[:2] == "2."
 
 
-def _warn_of_what_is_left(layer: Any, parts: list[Any]) -> None:
+def _check_what_is_left(layer: Any, parts: list[Any], ignored: set[str]) -> None:
+    """Refuses what a network does not carry, unless the caller has taken it on."""
+    if parts[0].go_backwards and "go_backwards" not in ignored:
+        raise ValueError(
+            f"layer {layer.name!r} has go_backwards=True, so its outputs are reversed in time, "
+            "while a network's stay aligned with the input: pass ignore=['go_backwards'], and "
+            "take y[:, ::-1] for Keras's order, or y[:, 0] for its last output"
+        )
+    states = _variables([part.states for part in parts if part.stateful])
+    if "initial_state" not in ignored and any(state.numpy().any() for state in states):
+        raise ValueError(
+            f"layer {layer.name!r} is stateful and its state is not zero, but a network keeps no "
+            "state: pass ignore=['initial_state'], and give the layer's states to the call as state"
+        )
+    cells = [cell for part in parts for cell in _cells(part.cell)]
+    read = _variables([[cell.kernel, cell.recurrent_kernel, cell.bias] for cell in cells])
+    known = set(map(id, read + states))
+    if unknown := [weight.name for weight in layer.weights if id(weight) not in known]:
+        raise ValueError(
+            f"layer {layer.name!r} has weights that no standard layer has: {unknown}. If they play "
+            "no part in the recurrence, copy the others to a new layer, and import that"
+        )
+
+
+def _variables(nested: Any) -> list[Any]:
+    """Flattens nested lists, and leaves out None. JAX does not know Keras's own list classes."""
+    if isinstance(nested, list | tuple):
+        return [variable for part in nested for variable in _variables(part)]
+    return [] if nested is None else [nested]
+
+
+def _warn_of_dropout(parts: list[Any]) -> None:
     cells = [cell for part in parts for cell in _cells(part.cell)]
     if rate := max(cell.dropout for cell in cells):
         warn(
@@ -198,12 +268,3 @@ def _warn_of_what_is_left(layer: Any, parts: list[Any]) -> None:
             "layer's recurrent_dropout acts only in training and is no part of a network: to train "
             f"alike, pass recurrent_dropout={rate} and a key to the call"
         )
-    if any(part.stateful for part in parts):
-        warn(
-            "layer is stateful, but a network keeps no state: pass the layer's states as the "
-            "call's state, and after that the state that each call returns"
-        )
-    read = {id(w) for cell in cells for w in (cell.kernel, cell.recurrent_kernel, cell.bias)}
-    unread = [w.name for w in layer.weights if id(w) not in read and w.name != "rnn_state"]
-    if unread:
-        warn(f"layer's weights {unread} are not imported: Keras's own call never reads them")

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from jaxrnn._core.arguments import check_flag
 from jaxrnn._core.optional import needs_extra
 from jaxrnn._network.networks import LSTM, Network, checked_layers
-from jaxrnn.interop._checks import class_name, refusing, warn
+from jaxrnn.interop._checks import check_ignore, class_name, refusing
 from jaxrnn.interop._onnx_node import (
     INPUTS,
     Direction,
@@ -27,25 +28,31 @@ from jaxrnn.interop._onnx_values import Scope, Values, is_stored, walk
 _RECURRENT = re.compile("LSTM|GRU|RNN")
 
 
-def from_onnx(model_or_path: Any, *, return_states: bool = False) -> list[Any]:
+def from_onnx(
+    model_or_path: Any, *, return_states: bool = False, ignore: Iterable[str] = ()
+) -> list[Any]:
     """A network for each `LSTM`, `GRU` and `RNN` node, in graph order, subgraphs included.
 
     The weights are copied. A node's layout, lengths and initial state are arguments of the call
-    here, and the rest of the graph is not imported. Stored lengths cause a warning.
+    here, and the rest of the graph is not imported.
 
     Args:
         model_or_path: An `onnx.ModelProto`, or the path of a file with one.
         return_states: Whether each item is `(network, state)`, with the initial state that the
             model stores, or None if that is zero or comes from the model's inputs. Where the model
-            repeats a state for every row of any batch, it has one row. Without `return_states`, a
-            stored state other than zero causes a warning.
+            repeats a state for every row of any batch, it has one row.
+        ignore: What the model stores, a network does not carry, and you pass to the call yourself:
+            `"sequence_lens"`, or `"initial_state"` if you do not ask for `return_states`.
 
     Raises:
-        ValueError: No node is recurrent, or one cannot be represented; the message names it.
+        ValueError: No node is recurrent, or one cannot be represented or stores something that
+            `ignore` must name. The message names the node.
     """
     check_flag("return_states", return_states)
+    ignored = check_ignore(ignore, ("initial_state", "sequence_lens"))
     model = _load(model_or_path)
-    values, results = Values(model), []
+    values = Values(model)
+    results: list[Any] = []
     for node, scope in walk(model.graph, {}):
         if not is_standard(node):
             if _RECURRENT.search(node.op_type):
@@ -64,21 +71,18 @@ def from_onnx(model_or_path: Any, *, return_states: bool = False) -> list[Any]:
         with refusing(f"{describe(node)} cannot be represented", TypeError):
             network = _as_one_network(node, read_directions(node, arrays))
         checked_layers(network)
-        if "sequence_lens" in names and is_stored(names["sequence_lens"], scope):
-            warn(f"{describe(node)} stores its sequence_lens: pass them as the call's lengths")
-        try:
-            state = _stored_state(node, network, names, scope, values)
-        except ValueError as error:
-            if return_states:
-                raise
-            warn(f"{describe(node)} stores an initial state, which is not imported: {error}")
-            state = None
-        if state is not None and not return_states:
-            warn(
-                f"{describe(node)} stores an initial state other than zero: get it with "
-                "return_states=True, and pass it as the call's state"
+        lengths = names.get("sequence_lens")
+        if lengths and is_stored(lengths, scope) and "sequence_lens" not in ignored:
+            raise ValueError(
+                f"{describe(node)} stores its sequence_lens, as {lengths!r}, which a network does "
+                "not carry: pass ignore=['sequence_lens'], and give them to the call as lengths"
             )
-        results.append((network, state) if return_states else network)
+        if return_states:
+            results.append((network, _stored_state(node, network, names, scope, values)))
+            continue
+        if "initial_state" not in ignored:
+            _check_no_stored_state(node, network, names, scope, values)
+        results.append(network)
     if not results:
         raise ValueError("model_or_path has no recurrent node: no LSTM, GRU or RNN")
     return results
@@ -93,7 +97,13 @@ def _load(model: Any) -> Any:
     # The errors of onnx and protobuf, of which each format has its own, share no narrower class.
     if isinstance(model, str | os.PathLike):
         path = model
-        Path(path).open("rb").close()  # an unreadable file stays an OSError
+        with Path(path).open("rb") as file:  # an unreadable file stays an OSError
+            is_ort = file.read(8)[4:] == b"ORTM"  # where a FlatBuffer names its schema
+        if is_ort:
+            raise ValueError(
+                f"model_or_path {path} is in onnxruntime's own ORT format, which the onnx package "
+                "cannot read: pass the .onnx file from which it was converted"
+            )
         with refusing(f"model_or_path {path} is not an ONNX model", Exception):
             model = onnx.load(path, load_external_data=False)
             if not model.HasField("graph"):
@@ -113,6 +123,24 @@ def _load(model: Any) -> Any:
                 "its opset must be the model's"
             )
     return model
+
+
+def _check_no_stored_state(
+    node: Any, network: Network, names: dict[str, str], scope: Scope, values: Values
+) -> None:
+    advice = "pass ignore=['initial_state'], and give the state to the call"
+    try:
+        state = _stored_state(node, network, names, scope, values)
+    except ValueError as error:
+        raise ValueError(
+            f"{describe(node)} stores an initial state, which a network does not carry and which "
+            f"cannot be read ({error}): {advice}"
+        ) from error
+    if state is not None:
+        raise ValueError(
+            f"{describe(node)} stores an initial state other than zero, which a network does not "
+            f"carry: get it with return_states=True, or {advice}"
+        )
 
 
 def _stored_state(

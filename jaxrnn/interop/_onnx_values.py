@@ -16,22 +16,36 @@ Scope = Mapping[str, Any]
 _UNREPEATABLE = re.compile("(?i)quantize|Random|Bernoulli|Multinomial")
 # These give only elements of their first input.
 _MOVING = re.compile(
-    "Cast|Expand|Flatten|Gather|Identity|Reshape|Slice|Split|Squeeze|Tile|Transpose|Unsqueeze"
+    "Cast|CastLike|Expand|Flatten|Gather|Identity|Reshape|Slice|Split|Squeeze|Tile|Transpose"
+    "|Unsqueeze"
 )
+# The later inputs of these give only a shape or a type.
+_SHAPING = ("CastLike", "Expand", "Reshape", "Tile")
 _SIZES = ("Shape", "Size")
 
 
 def walk(graph: Any, outer: Scope) -> Iterator[tuple[Any, Scope]]:
     """Every node, subgraphs included, with the values that it can see."""
-    own = dict.fromkeys(value.name for value in graph.input)
-    own |= {tensor.name: tensor for tensor in graph.initializer}
-    own |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
-    own |= {name: node for node in graph.node for name in node.output}
-    scope = {**outer, **own}
+    scope = _scope_of(graph, outer)
     for node in graph.node:
         yield node, scope
         for subgraph in _subgraphs(node):
             yield from walk(subgraph, scope)
+
+
+def _scope_of(graph: Any, outer: Scope) -> Scope:
+    own = dict.fromkeys(value.name for value in graph.input)
+    own |= {tensor.name: tensor for tensor in graph.initializer}
+    own |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+    own |= {name: node for node in graph.node for name in node.output}
+    return {**outer, **own}
+
+
+def _branches(node: Any, name: str, scope: Scope) -> list[tuple[str, Scope]]:
+    """Returns the values between which an `If` node chooses for its output `name`."""
+    place = list(node.output).index(name)
+    outer = {**scope, **dict.fromkeys(node.output)}  # no branch may read the node's own outputs
+    return [(graph.output[place].name, _scope_of(graph, outer)) for graph in _subgraphs(node)]
 
 
 def _subgraphs(node: Any) -> list[Any]:
@@ -43,15 +57,26 @@ def _is_node(source: Any) -> bool:
 
 
 def is_stored(name: str, scope: Scope) -> bool:
-    """Whether the model's inputs bear on the value through their sizes at most."""
+    """Returns whether the value's numbers are the model's own.
+
+    The model's inputs may still decide its shape or type, or which stored value is chosen by `If`.
+    """
     waiting, seen = [name], {"", name}
     while waiting:
-        source = scope.get(waiting.pop())
-        if source is None or (_is_node(source) and _subgraphs(source)):
+        source = scope.get(name := waiting.pop())
+        if source is None:
             return False
-        if _is_node(source) and source.op_type not in _SIZES:
-            waiting += set(source.input) - seen
-            seen.update(source.input)
+        if not _is_node(source) or source.op_type in (*_SIZES, "ConstantOfShape"):
+            continue
+        if source.op_type == "If":
+            if not all(is_stored(*branch) for branch in _branches(source, name, scope)):
+                return False
+        elif _subgraphs(source):
+            return False
+        else:
+            inputs = source.input[:1] if source.op_type in _SHAPING else source.input
+            waiting += set(inputs) - seen
+            seen.update(inputs)
     return True
 
 
@@ -108,6 +133,9 @@ class Values:
             operator = source.op_type if _is_node(source) else "Constant"
             if operator == "Concat" or _MOVING.fullmatch(operator):
                 waiting += set(source.input if operator == "Concat" else source.input[:1]) - seen
+            elif operator == "If":
+                if not all(self.is_zero(*value, role) for value in _branches(source, name, scope)):
+                    return False
             elif operator == "ConstantOfShape":
                 from onnx.numpy_helper import to_array
 

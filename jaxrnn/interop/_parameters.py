@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -10,25 +10,52 @@ import jax.numpy as jnp
 
 from jaxrnn._core.arrays import as_float_array
 from jaxrnn._core.weights import Weights
-from jaxrnn._network.networks import Network, checked_layers
-from jaxrnn.interop._checks import class_name, layers_of
+from jaxrnn._network.networks import (
+    GRU,
+    LSTM,
+    Network,
+    SimpleRNN,
+    as_activation,
+    checked_layers,
+)
+from jaxrnn.interop._checks import check_ignore, class_name, layers_of
 from jaxrnn.interop._flat import Place, assemble, flatten, nested
 
 _FIELDS = "|".join(field.name for field in dataclasses.fields(Weights))
 _NAME = re.compile(rf"({_FIELDS})_l(0|[1-9]\d*)(_reverse)?")
+_DEFAULTS = {
+    field.name: field.default
+    for network_class in (LSTM, GRU, SimpleRNN)
+    for field in dataclasses.fields(network_class)
+    if field.metadata.get("static")
+}
 
 
-def to_parameters(rnn: Network) -> dict[str, Any]:
+def to_parameters(rnn: Network, *, ignore: Iterable[str] = ()) -> dict[str, Any]:
     """The weights under the names that the Flax and Haiku layers use: `w_ih_l0` and so on.
 
-    A layer has all biases or none, so absent ones become zeros where any is present. The dict
-    holds no options: give the layer the network's own.
+    A layer has all biases or none, so absent ones become zeros where any is present.
+
+    Args:
+        rnn: A network.
+        ignore: The names of the options that you give to the layer yourself, such as
+            `["reset_after"]`. The dict holds no options.
+
+    Raises:
+        ValueError: The network has an option other than the default, which `ignore` does not name.
 
     Example:
         >>> parameters = jaxrnn.interop.to_parameters(lstm)
         >>> lstm = jaxrnn.interop.from_parameters(parameters)
     """
     layers, _ = layers_of("rnn", rnn)
+    ignored, changed = check_ignore(ignore, _DEFAULTS), _changed_options(rnn)
+    if changed.keys() - ignored:
+        options = ", ".join(f"{name}={value!r}" for name, value in changed.items())
+        raise ValueError(
+            f"rnn has {options}, but parameters hold no options: give the same to the layer, "
+            f"and pass ignore={list(changed)}"
+        )
     return jax.tree.map(jnp.array, {_name(place): a for place, a in flatten(layers).items()})
 
 
@@ -38,10 +65,11 @@ def from_parameters(parameters: Mapping[str, Any], **options: Any) -> Network:
     Args:
         parameters: One layer's own: `variables["params"]` in linen, `nnx.state(layer, nnx.Param)`
             in NNX, or `params[name]` in Haiku. The cell follows from the shapes.
-        **options: For the network's class. Parameters hold none, so repeat the layer's.
+        **options: For the network's class. Parameters hold none, so repeat the layer's. Those of
+            a `SimpleRNN` always need `activation`.
 
     Raises:
-        ValueError: A parameter is unknown, missing or misshapen.
+        ValueError: A parameter is unknown, missing or misshapen, or `activation` is needed.
     """
     if not isinstance(parameters, Mapping):
         raise TypeError(f"parameters must be a mapping, got {class_name(parameters)}")
@@ -58,9 +86,26 @@ def from_parameters(parameters: Mapping[str, Any], **options: Any) -> Network:
         is_absent = value is None and (place.layer, place.field) == (0, "w_ih")
         arrays[place] = None if is_absent else jnp.array(as_float_array(key, _unboxed(value)))
     network_class, layers = assemble("parameters", arrays, _name)
+    if network_class is SimpleRNN and "activation" not in options:
+        raise ValueError(
+            "parameters have one gate, and do not tell its activation: pass the layer's, "
+            "such as activation='tanh' or 'relu'"
+        )
     network = network_class(layers, **options)
     checked_layers(network)
     return network
+
+
+def _changed_options(rnn: Network) -> dict[str, Any]:
+    """Returns the options that differ from their defaults. `jnp.tanh` is the same as "tanh"."""
+
+    def differs(name: str, value: Any) -> bool:
+        if name.endswith("activation"):
+            return as_activation(name, value) is not as_activation(name, _DEFAULTS[name])
+        return value != _DEFAULTS[name]
+
+    options = {name: getattr(rnn, name) for name in _DEFAULTS if hasattr(rnn, name)}
+    return {name: value for name, value in options.items() if differs(name, value)}
 
 
 def _name(place: Place) -> str:

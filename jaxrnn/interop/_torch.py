@@ -1,8 +1,10 @@
 """PyTorch's and Paddle's modules and state dicts. Neither library is imported."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._core.weights import variants
@@ -17,8 +19,9 @@ def from_torch(source: Any, *, prefix: str = "", **options: Any) -> Network:
     """A network with a copy of the weights of a PyTorch or Paddle RNN or cell.
 
     The cell follows from the shapes. A module's nonlinearity is kept, also when it is scripted,
-    traced or exported; a mapping cannot tell tanh from ReLU, so pass `activation="relu"` with one.
-    `batch_first` and `dropout` are arguments of the call here, not part of the network.
+    traced or exported. A mapping cannot tell tanh from ReLU, so one with a single gate needs
+    `activation`. `batch_first` and `dropout` are arguments of the call here, not part of the
+    network.
 
     Args:
         source: A module, an `ExportedProgram`, or a mapping from parameter names such as
@@ -28,7 +31,8 @@ def from_torch(source: Any, *, prefix: str = "", **options: Any) -> Network:
 
     Raises:
         ValueError: A tensor under the prefix is unknown, missing, misshapen, pruned or
-            reparametrised, or the module has a `forward` of its own or a forward hook.
+            reparametrised; the module is quantised or frozen, or has a `forward` of its own or a
+            forward hook; or `activation` is needed.
 
     Example:
         >>> parameters = jaxrnn.interop.to_torch(lstm)
@@ -39,9 +43,17 @@ def from_torch(source: Any, *, prefix: str = "", **options: Any) -> Network:
     if prefix and not prefix.endswith((".", "_", "/")):
         prefix += "."
     if isinstance(source, Mapping):
-        reading = Reading(select(source, prefix), "tanh")
+        reading = Reading(select(source, prefix))
     elif hasattr(source, "state_dict"):
         reading = read_module(source, prefix)
+    elif isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"source must be a module or a mapping, got the path {os.fspath(source)!r}. Load the "
+            "file first: with torch.load(path, map_location='cpu') for a state dict, "
+            "torch.jit.load for TorchScript, torch.export.load for .pt2, "
+            "safetensors.numpy.load_file for .safetensors, numpy.load for .npz, "
+            "or paddle.load for .pdparams"
+        )
     else:
         raise TypeError(f"source must be a module or a mapping, got {class_name(source)}")
 
@@ -61,9 +73,10 @@ def from_torch(source: Any, *, prefix: str = "", **options: Any) -> Network:
 def to_torch(rnn: Network) -> dict[str, np.ndarray]:
     """The weights as NumPy arrays under the names of `torch.nn.LSTM`, `GRU` or `RNN`.
 
-    PyTorch has all biases or none, so absent ones become zeros where any is present. Build a ReLU
-    network's module with `nonlinearity="relu"`. A module skips no steps, so `repeat_on_skip` has
-    no bearing on it.
+    PyTorch has all biases or none, so absent ones become zeros where any is present. bfloat16
+    is widened to float32, which loses nothing, since neither `torch.from_numpy` nor an `.npz` file
+    can take it. Build a ReLU network's module with `nonlinearity="relu"`. A module skips no steps,
+    so `repeat_on_skip` has no bearing on it.
 
     Raises:
         ValueError: The network has an option or a weight that PyTorch lacks.
@@ -77,6 +90,12 @@ def to_torch(rnn: Network) -> dict[str, np.ndarray]:
     if lacking:
         raise ValueError(f"PyTorch has no equivalent of this network's {', '.join(lacking)}")
     return {
-        NAMES[place.field] + place.suffix: np.asarray(array).T.copy()
+        NAMES[place.field] + place.suffix: _as_pytorch_stores_it(array)
         for place, array in flatten(layers).items()
     }
+
+
+def _as_pytorch_stores_it(array: Any) -> np.ndarray:
+    """Returns a transposed copy, in one of NumPy's own types."""
+    dtype = np.float32 if array.dtype == jnp.bfloat16 else array.dtype
+    return np.asarray(array).T.astype(dtype, order="C")

@@ -10,9 +10,10 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from jaxrnn.interop._checks import class_name, warn
-from jaxrnn.interop._torch_names import PARAMETER, select
+from jaxrnn.interop._torch_names import PARAMETER, quantised, select, unknown_tensors
 
 _TORCH, _PADDLE = "torch.nn.modules.rnn", "paddle.nn.layer.rnn"
+_QUANTISED = re.compile(r"torch\.ao\.nn\.quantiz(ed|able)\..*\.rnn\.")
 _COMPUTING = ("forward", "__call__", "_call_impl", "permute_hidden")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_forward_post_hooks")
 _SETTINGS = ("num_layers", "bidirectional", "bias", "proj_size")
@@ -40,12 +41,15 @@ def read_module(root: Any, prefix: str) -> Reading:
         root = root.module()
     module, path = root, prefix.split(".")[:-1]
     for attribute in path:
+        _check_not_frozen(module)
         module = getattr(module, attribute, None)
+    _check_not_frozen(module)
+    _check_not_quantised(module)
     if _owner(module, "forward") == _PADDLE and hasattr(module, "is_reverse"):
         _check_code(module)  # Paddle's `RNN(cell)`
         return read_module(root, prefix + "cell.")._replace(reverse=bool(module.is_reverse))
     tensors = select(root.state_dict(), prefix)
-    if hasattr(module, "original_name"):
+    if _is_script(module):
         return Reading(tensors, _of_script(module))
     if _owner(module, "forward") == _TORCH:
         return _of_torch(module, tensors)
@@ -65,10 +69,37 @@ def _owner(module: Any, method: str) -> str:
     return next((kind.__module__ for kind in type(module).__mro__ if method in vars(kind)), "")
 
 
+def _is_script(module: Any) -> bool:
+    return hasattr(module, "original_name")
+
+
+def _kind(module: Any) -> str:
+    """Returns the full name of the module's class, or of the class that TorchScript recorded."""
+    if not _is_script(module):
+        return class_name(module)
+    return re.sub(r"^__torch__\.|___torch_mangle_\d+\.", "", module._c.qualified_name)
+
+
+def _check_not_frozen(module: Any) -> None:
+    """Freezing turns every attribute into a constant of the graph, even `training`."""
+    if _is_script(module) and not hasattr(module, "training"):
+        raise ValueError(
+            f"source's {_kind(module)} is frozen, so it has no parameters left: import the module "
+            "as it was before torch.jit.freeze or optimize_for_inference"
+        )
+
+
+def _check_not_quantised(module: Any) -> None:
+    """The class tells where the state dict cannot: that of a scripted one is empty."""
+    for part in module.modules() if hasattr(module, "modules") else ():
+        if _QUANTISED.match(_kind(part)):
+            raise quantised(_kind(part))
+
+
 def _refusal(name: str, cause: str) -> ValueError:
     return ValueError(
         f"source's {name} {cause}, which cannot be represented. If it computes the standard "
-        "formula all the same, import its state_dict(), with activation='relu' if it uses that"
+        "formula all the same, import its state_dict()"
     )
 
 
@@ -81,7 +112,7 @@ def _check_code(module: Any) -> None:
     if (
         getattr(module, "training", False)
         and getattr(module, "dropout", 0)
-        and module.num_layers > 1
+        and getattr(module, "num_layers", 1) > 1
     ):
         warn(
             f"source's dropout acts only in training and is no part of a network: to train alike, "
@@ -115,7 +146,7 @@ def _of_torch(module: Any, tensors: dict[str, Any]) -> Reading:
     if not names or any(map(PARAMETER.fullmatch, unread)):
         raise ValueError(f"source's {unread} do not fit its {', '.join(_SETTINGS)}")
     if unread:
-        warn(f"source's {unread} are not imported: the forward of its class never reads them")
+        raise unknown_tensors(unread)
     read = {name: getattr(module, name) for name in names}
     return Reading(read, _torch_activation(module, is_cell), optional=("b_ih", "b_hh"))
 
@@ -153,7 +184,7 @@ def _paddle_name(function: Any) -> str:
 def _of_script(module: Any) -> str | None:
     """Scripting keeps the attributes, and both branches. Tracing keeps only the operators."""
     _check_hooks(module)
-    kind = re.sub(r"^__torch__\.|___torch_mangle_\d+\.", "", module._c.qualified_name)
+    kind = _kind(module)
     if kind.startswith(_TORCH) and (hasattr(module, "mode") or hasattr(module, "nonlinearity")):
         return _torch_activation(module, kind.endswith("Cell"))
     operators = [

@@ -28,6 +28,10 @@ PARAMETER = re.compile(rf"{_NAME}(?:_l(?P<layer>\d+)(?P<back>_reverse)?)?")
 # Paddle's stacks and its `BiRNN`. A bare `cell.` could be anyone's, so it is left to the prefix.
 _PADDLE_CELL = r"(?:(?P<layer>\d+)\.|(?=cell_))cell(?:_fw|(?P<back>_bw))?\."
 _IN_PADDLE_CELL = re.compile(_PADDLE_CELL + _NAME)
+# From the state dicts of the RNNs and cells in `torch.ao.nn`.
+_QUANTISED = re.compile(
+    rf"\b(_all_weight_values\.|_packed_weight_ih$|igates\._packed_params)|{_NAME}\w*_zero_point$"
+)
 
 
 def select(source: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
@@ -37,6 +41,9 @@ def select(source: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
         if not isinstance(key, str):
             continue
         name = key.removeprefix(prefix)
+        is_quantised = _QUANTISED.search(name) or getattr(value, "is_quantized", False)
+        if key.startswith(prefix) and is_quantised:
+            raise quantised(repr(key))
         if key.startswith(prefix) and (_holds_tensor(value) or PARAMETER.fullmatch(name)):
             tensors |= {} if value is None else {name: value}
         # Pruning and weight norm rename a parameter. Weight drop may keep the real one in a
@@ -54,6 +61,22 @@ def select(source: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
     return tensors
 
 
+def quantised(what: str) -> ValueError:
+    """Returns the error for a quantised part of the source."""
+    return ValueError(
+        f"source's {what} is quantised, which a network cannot represent: "
+        "import the float model from which it was made"
+    )
+
+
+def unknown_tensors(names: list[str]) -> ValueError:
+    """Returns the error for tensors that have no place in a network."""
+    return ValueError(
+        f"source has tensors that no standard LSTM, GRU or RNN has: {names}. If they play no part "
+        "in the recurrence, or you pass them to the call, import a state dict without them"
+    )
+
+
 def read(
     tensors: dict[str, Any], prefix: str, optional: tuple[str, ...] = ()
 ) -> tuple[type[Network], Layers]:
@@ -63,10 +86,7 @@ def read(
     arrays = _without_paddles_copies(arrays, prefix) if in_cells else _as_two_biases(arrays, prefix)
     pattern = _IN_PADDLE_CELL if in_cells else PARAMETER
     if unknown := [prefix + name for name in arrays if not pattern.fullmatch(name)]:
-        raise ValueError(
-            f"source has tensors that no standard LSTM, GRU or RNN has: {unknown}; "
-            "remove them if they play no part in the recurrence"
-        )
+        raise unknown_tensors(unknown)
     names: dict[Place, str] = {}
     for match in filter(None, map(pattern.fullmatch, arrays)):
         place = Place(int(match["layer"] or 0), int(bool(match["back"])), _FIELDS[match["name"]])
@@ -122,7 +142,9 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def _hint(source: Mapping[Any, Any]) -> str:
-    """Where else the parameters are: under another prefix, or deeper in a checkpoint."""
+    """Says where else the parameters are: under another prefix, or deeper in a checkpoint."""
+    if not source:
+        return "; it is empty, as the state dict of a frozen module is"
     tries = []
     for path, mapping in [("", source), *nested(source, "source")]:
         starts = (str(key).partition("weight_ih")[0] for key in mapping if "weight_ih" in str(key))

@@ -1,9 +1,14 @@
-"""A source that is changed at random is imported right, or refused with a `ValueError`."""
+"""A source that is changed at random is imported right, or refused with a `ValueError`.
+
+The caller makes up for nothing, and a warning excuses nothing: an import that warns must be shown
+to be right.
+"""
 
 import collections
 import contextlib
 import os
 import random
+import warnings
 
 import jax
 import numpy as np
@@ -29,6 +34,7 @@ def torch_module(rng):
         lambda: torch.nn.LSTM(4, 7, proj_size=3),
         lambda: torch.nn.GRU(4, 7, 2, bias=False),
         lambda: torch.nn.RNN(4, 7, bidirectional=True),
+        lambda: torch.nn.RNN(4, 7, nonlinearity="relu"),
         lambda: torch.nn.RNNCell(4, 7),
     ])().requires_grad_(False)  # fmt: skip
 
@@ -53,7 +59,7 @@ def change_a_tensor(rng, tensors):
 def a_state_dict(rng):
     module = torch_module(rng)
     tensors = module.state_dict()
-    change = change_a_tensor(rng, tensors)
+    change = change_a_tensor(rng, tensors) if rng.random() < 0.8 else None
     return change, lambda: by_torch(module), lambda: (from_torch(tensors), None)
 
 
@@ -88,7 +94,8 @@ def a_module(rng):
 
 def an_onnx_model(rng):
     """Its W comes from operators whose spelling changes with the opset."""
-    node, arrays = random_node(rng.choice(["LSTM", "RNN"]), absent=["lens", "P"])
+    absent = ["P", *rng.choice([["lens", "h", "c"], ["lens"], ["lens", "h"], ["h", "c"]])]
+    node, arrays = random_node(rng.choice(["LSTM", "RNN"]), absent)
     arrays |= {"V": arrays.pop("W")[0], "axes": np.array([0])}
     opset = rng.randrange(7, 23)
     is_old = (opset < 13) != (rng.random() < 0.1)
@@ -112,19 +119,23 @@ def an_onnx_model(rng):
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
         return session.run(None, {})[0][:, 0]
 
-    change = opset, nodes[1].op_type, change
-    return change, by_onnxruntime, lambda: from_onnx(model, return_states=True)[0]
+    change = opset, absent, nodes[1].op_type, change
+    if rng.random() < 0.5:
+        return change, by_onnxruntime, lambda: from_onnx(model, return_states=True)[0]
+    return change, by_onnxruntime, lambda: (from_onnx(model)[0], None)
 
 
 def a_keras_layer(rng):
     cell = rng.choice([keras.layers.GRUCell, keras.layers.SimpleRNNCell])(7)
-    layer, x = keras.layers.RNN(cell, return_sequences=True), X.swapaxes(0, 1)
+    layer = keras.layers.RNN(cell, return_sequences=True, stateful=rng.random() < 0.2)
+    x = X.swapaxes(0, 1)
     layer.build(x.shape)
     draws = np.random.default_rng(rng.randrange(2**32))
     layer.set_weights([draws.uniform(-0.6, 0.6, w.shape) for w in layer.weights])
     call = cell.call
     change = rng.choice([
         (layer, "go_backwards", True),
+        (layer, "unroll", True),
         (cell, "activation", keras.activations.relu),
         (cell, "activation", keras.ops.sin),
         (cell, "call", lambda x, state, training=False: call(-x, state)),
@@ -138,35 +149,39 @@ def a_keras_layer(rng):
     object.__setattr__(*change)
 
     def by_keras():
-        y = layer(x).detach().numpy().swapaxes(0, 1)
-        return y[::-1] if layer.go_backwards else y
+        return layer(x).detach().numpy().swapaxes(0, 1)
 
     return change, by_keras, lambda: (from_keras(layer), None)
 
 
 @pytest.mark.parametrize(
     ("changed", "count"),
-    [(a_state_dict, 200), (a_module, 200), (an_onnx_model, 100), (a_keras_layer, 40)],
+    [(a_state_dict, 200), (a_module, 200), (an_onnx_model, 100), (a_keras_layer, 60)],
 )
 def test_right_or_refused(changed, count):
     outcomes = collections.Counter()
     for seed in range(count):
         change, run_source, do_import = changed(random.Random(seed))
+        try:
+            with warnings.catch_warnings(
+                record=True, action="always", category=UserWarning
+            ) as told:
+                rnn, state = do_import()
+        except ValueError:
+            outcomes["refused"] += 1
+            continue
         want = None
         with contextlib.suppress(Exception):  # a broken source has no output to differ from
             want = run_source()
         try:
-            rnn, state = do_import()
-        except ValueError:
-            outcomes["refused"] += 1
-            continue
-        if want is not None:
-            outcomes["right"] += 1
-            try:
+            if want is None:
+                assert not told, f"{told[0].message}, and nothing shows the result to be right"
+            else:
+                outcomes["right"] += 1
                 assert_close(jax.jit(call)(rnn, state), want)
-            except AssertionError as error:
-                error.add_note(f"seed {seed}: {change}")
-                raise
+        except AssertionError as error:
+            error.add_note(f"seed {seed}: {change}")
+            raise
     assert outcomes["refused"] and outcomes["right"], outcomes
 
 

@@ -51,7 +51,7 @@ def test_jax_experimental_rnn_reads_the_same_vector():
 
 
 def test_absent_biases_options_and_type():
-    rnn = build("relu", case("relu", bias="hh", dtype="bfloat16").weights, reverse=True)
+    rnn = case("relu", bias="hh", dtype="bfloat16").rnn
     flat = to_cudnn(rnn)
     assert flat.dtype == "bfloat16"
     assert not np.asarray(flat)[-14:-7].any()
@@ -60,6 +60,19 @@ def test_absent_biases_options_and_type():
     assert_close(back, rnn, 0)
     with pytest.raises(ValueError, match="like has no b_ih"):
         from_cudnn(flat + 1, rnn)
+
+
+def test_a_traced_vector_keeps_the_biases_that_like_lacks():
+    c, like = case("lstm"), case("lstm", bias=False).rnn
+    assert_close(jax.jit(from_cudnn)(to_cudnn(c.rnn), like), c.rnn, 0)
+
+
+def test_a_backward_network_can_be_read_but_not_written():
+    c = case("gru")
+    backward = build("gru", c.weights, reverse=True)
+    with pytest.raises(ValueError, match="rnn's reverse"):
+        to_cudnn(backward)
+    assert from_cudnn(to_cudnn(c.rnn), like=backward).reverse
 
 
 def test_bad_arguments_are_named():

@@ -1,4 +1,5 @@
 import os
+import pathlib
 import sys
 import types
 
@@ -42,7 +43,7 @@ def test_one_direction(name, options):
     first = random_like([X[:, 0, :1].repeat(7, 1)] * (1 + (name == "LSTM")))
     y, *last = as_numpy(layer(X, initial_state=first))
     state = [part[None] for part in first]
-    got = from_keras(layer)(X, state if name == "LSTM" else state[0])
+    got = from_keras(layer, ignore="go_backwards")(X, state if name == "LSTM" else state[0])
     assert_close(got, [y[:, ::-1] if layer.go_backwards else y, *(part[None] for part in last)])
 
 
@@ -52,25 +53,55 @@ def test_bidirectional():
     assert_close(from_keras(layer)(X), [y, np.stack(last[::2]), np.stack(last[1::2])])
 
 
-def stack(**options):
-    return layers.RNN([layers.GRUCell(7), layers.GRUCell(7)], return_sequences=True, **options)
+@pytest.mark.parametrize("return_sequences", [True, False])
+def test_a_backward_layer_is_refused_unless_the_caller_flips_it(return_sequences):
+    layer = built(layers.RNN(layers.LSTMCell(7), return_sequences, go_backwards=True))
+    for ignore in ([], ["initial_state"]):
+        with pytest.raises(ValueError, match=r"ignore=\['go_backwards'\]"):
+            from_keras(layer, ignore=ignore)
+    y, _ = from_keras(layer, ignore=["go_backwards"])(X)
+    assert_close(y[:, ::-1] if return_sequences else y[:, 0], as_numpy([layer(X)]))
 
 
+STATEFUL = {"stateful": True, "return_sequences": True}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: layers.RNN(layers.LSTMCell(7), return_sequences=True, go_backwards=True),
-        lambda: layers.SimpleRNN(7, return_sequences=True, zero_output_for_mask=True),
-        stack,
-        lambda: layers.Bidirectional(stack()),
+        lambda: layers.GRU(7, **STATEFUL),
+        lambda: layers.RNN([layers.GRUCell(7), layers.GRUCell(7)], **STATEFUL),
+        lambda: layers.Bidirectional(layers.GRU(7, **STATEFUL)),
     ],
-    ids=["cell", "zeros", "stack", "two stacks"],
+    ids=["layer", "stack", "bidirectional"],
 )
-def test_cells_and_masked_steps(make):
-    layer, mask = built(make()), np.array([[1, 0, 1, 1, 0], [0, 0, 1, 0, 1], [1, 1, 0, 0, 0]], bool)
-    (y,) = as_numpy([layer(X, mask=keras.ops.convert_to_tensor(mask))])
-    rnn = from_keras(layer)
-    assert_close(rnn(X, mask=mask)[0], y[:, ::-1] if rnn.reverse else y)
+def test_a_stateful_layer_is_refused_once_any_of_its_state_is_not_zero(make):
+    layer = built(make())
+    states = keras.tree.flatten(layer.states)
+    assert_close(from_keras(layer)(X)[0], as_numpy([layer(X)]))
+
+    for state in states[:-1]:  # which that call has set
+        state.assign(np.zeros(state.shape))
+    with pytest.raises(ValueError, match=r"stateful .* ignore=\['initial_state'\]"):
+        from_keras(layer)
+    state = np.stack([state.numpy() for state in states])
+    assert_close(from_keras(layer, ignore=["initial_state"])(X, state)[0], as_numpy([layer(X)]))
+
+
+@pytest.mark.parametrize(
+    ("ignore", "error"),
+    [
+        (["go_backward"], ValueError),
+        (["sequence_lens"], ValueError),
+        ([["go_backwards"]], ValueError),
+        ({"go_backwards": False}, TypeError),
+        (True, TypeError),
+    ],
+)
+def test_a_wrong_ignore(ignore, error):
+    with pytest.raises(error, match="ignore must"):
+        from_keras(built(layers.GRU(2)), ignore=ignore)
 
 
 def test_an_import_goes_on_to_pytorch():
@@ -96,14 +127,20 @@ def test_the_hard_sigmoid_of_keras_2(module, monkeypatch):
     [
         ({"dropout": 0.5}, "call's dropout argument"),
         ({"recurrent_dropout": 0.25}, "pass recurrent_dropout=0.25"),
-        ({"stateful": True}, "call's state"),
     ],
 )
-def test_what_a_network_lacks_causes_a_warning(options, message):
+def test_dropout_causes_a_warning(options, message):
     layer = built(layers.GRU(2, **options))
     with pytest.warns(UserWarning, match=message) as caught:
         from_keras(layer)
     assert [w.filename for w in caught if w.category is UserWarning] == [__file__]
+
+
+def test_a_learned_state_kept_on_the_layer_is_not_dropped():
+    layer = layers.GRU(2)
+    layer.add_weight((3, 2), name="h0")
+    with pytest.raises(ValueError, match=r"no standard layer has: \['h0'\]"):
+        from_keras(built(layer))
 
 
 class OwnCell(layers.GRUCell):
@@ -118,12 +155,19 @@ class Subclass(layers.GRU):
     ("make", "message"),
     [
         (lambda: layers.Dense(2), r"got keras\..*Dense"),
+        (lambda: "model.keras", r"load_model\(path\)"),
+        (lambda: pathlib.Path("model.h5"), r"load_model\(path\)"),
+        (lambda: keras.Sequential([layers.GRU(2)]), "get_layer"),
         (lambda: Subclass(2), "got .*Subclass"),
         (lambda: built(layers.RNN(OwnCell(2))), "got .*OwnCell"),
         (lambda: built(layers.RNN([layers.GRUCell(2), layers.GRUCell(3)])), "share H"),
         (lambda: built(layers.RNN([layers.GRUCell(2), layers.LSTMCell(2)])), "share one class"),
         (lambda: layers.LSTM(2), "no weights yet"),
         (lambda: built(layers.GRU(2, activation=lambda x: x)), "activation <lambda>"),
+        (
+            lambda: built(layers.Bidirectional(layers.GRU(2, return_sequences=True, unroll=True))),
+            "zeroes the wrong steps .* unroll to False",
+        ),
         (lambda: layers.Bidirectional(layers.GRU(2), merge_mode="sum"), "merge_mode"),
         (
             lambda: built(

@@ -2,7 +2,6 @@
 
 import importlib
 import pickle
-import warnings
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ from onnx_models import (
 
 from jaxrnn.interop import from_onnx, run_onnx_node
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* node stores")  # these models store everything
+STORED = ["initial_state", "sequence_lens"]  # as in a model of `random_node`
 
 
 def test_the_node_tests():
@@ -90,7 +89,7 @@ def test_against_onnxruntime(operator, settings):
         with pytest.raises(ValueError, match=f"{operator} node has .* only run_onnx_node"):
             from_onnx(model_of([node], arrays))
         return
-    imported = from_onnx(model_of([node], arrays), return_states=True)
+    imported = from_onnx(model_of([node], arrays), return_states=True, ignore=["sequence_lens"])
     ((rnn, state),) = pickle.loads(pickle.dumps(imported))
     y, _ = rnn(arrays["X"], state, lengths=arrays.get("lens"), time_major=True)
     assert_close(y, want[0].swapaxes(1, 2).reshape(5, 3, -1))
@@ -106,7 +105,7 @@ def test_the_batch_major_layout():
 
 
 def test_subgraphs_and_computed_weights(tmp_path):
-    node, arrays = random_node("GRU")
+    node, arrays = random_node("GRU", absent=["lens", "h"])
     (want,) = from_onnx(model_of([node], arrays))
     constant = helper.make_node(
         "Constant", [], ["flipped"], value=numpy_helper.from_array(arrays.pop("W").T)
@@ -187,12 +186,13 @@ def test_a_learned_state_for_any_batch():
     ((rnn, state),) = from_onnx(model, return_states=True)
     assert [part.shape for part in state] == [(1, 1, 7)] * 2
     assert_close(rnn(x, [part.repeat(3, 1) for part in state], time_major=True)[0], want[:, 0])
-    with pytest.warns(UserWarning, match="return_states=True"):
+    with pytest.raises(ValueError, match="return_states=True"):
         from_onnx(model)
 
     model.graph.input[0].type.tensor_type.ClearField("shape")
-    with pytest.warns(UserWarning, match="initial state, which is not imported"):
+    with pytest.raises(ValueError, match=r"cannot be read .* ignore=\['initial_state'\]"):
         from_onnx(model)
+    assert_close(from_onnx(model, ignore=["initial_state"]), [rnn], 0)
     with pytest.raises(ValueError, match="initial_h of LSTM node"):
         from_onnx(model, return_states=True)
 
@@ -202,17 +202,76 @@ def test_a_zero_state_or_an_input_is_no_stored_state():
     zero.graph.input[0].type.tensor_type.ClearField("shape")
     given, _ = with_a_state_for_any_batch(np.ones(7, "float32"))
     given.graph.node[-2].input[0] = "input"
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        for model in (zero, given):
-            assert len(from_onnx(model)) == 1
-            assert from_onnx(model, return_states=True)[0][1] is None
+    for model in (zero, given):
+        assert len(from_onnx(model)) == 1
+        assert from_onnx(model, return_states=True)[0][1] is None
+
+
+@pytest.mark.parametrize(
+    ("operator", "absent", "name"),
+    [
+        ("GRU", ["lens"], "initial_state"),
+        ("LSTM", ["lens", "h"], "initial_state"),
+        ("RNN", ["h"], "sequence_lens"),
+    ],
+)
+def test_what_a_model_stores_is_refused_unless_the_caller_passes_it(operator, absent, name):
+    node, arrays = random_node(operator, absent, direction="reverse")
+    model = model_of([node], arrays)
+    for ignore in ([], set(STORED) - {name}):
+        with pytest.raises(ValueError, match=rf"{operator} node stores .* ignore=\['{name}'\]"):
+            from_onnx(model, ignore=ignore)
+    (rnn,) = from_onnx(model, ignore=[name])
+    state = (np.zeros_like(arrays["c"]), arrays["c"]) if "c" in arrays else arrays.get("h")
+    y, _ = rnn(arrays["X"], state, lengths=arrays.get("lens"), time_major=True)
+    assert_close(y, by_onnxruntime(node, arrays)[0][:, 0])
+    with pytest.raises(ValueError, match=r"ignore must .* got \['initial_h'\]"):
+        from_onnx(model, ignore=["initial_h"])
+
+
+def choice_of(name):
+    branch = model_of([helper.make_node("Identity", [name], ["chosen"])], {}, ["chosen"]).graph
+    return helper.make_node("If", ["input"], ["h"], then_branch=branch, else_branch=branch)
+
+
+@pytest.mark.parametrize(
+    "maker",
+    [
+        helper.make_node("Expand", ["first", "input"], ["h"]),
+        helper.make_node("Tile", ["first", "input"], ["h"]),
+        helper.make_node("CastLike", ["first", "input"], ["h"]),
+        choice_of("first"),
+    ],
+    ids=lambda node: node.op_type,
+)
+def test_a_state_is_stored_though_an_input_shapes_or_chooses_it(maker):
+    node, arrays = random_node("GRU", absent=["lens"])
+    first = arrays.pop("h")
+    with pytest.raises(ValueError, match="stores an initial state"):
+        from_onnx(model_of([maker, node], arrays | {"first": first}))
+    for model in (
+        model_of([maker, node], arrays | {"first": np.zeros_like(first)}),
+        model_of([maker, node], arrays),  # in which "first" is an input
+    ):
+        assert from_onnx(model, return_states=True)[0][1] is None
 
 
 def test_a_batch_major_state_and_stored_lengths():
     node, arrays = random_node("GRU", layout=1, **BOTH)
     model = model_of([node], arrays | {"h": arrays["h"].swapaxes(0, 1)})
-    with pytest.warns(UserWarning, match="sequence_lens"):
-        assert_close(from_onnx(model, return_states=True)[0][1], arrays["h"], 0)
+    with pytest.raises(ValueError, match="sequence_lens, as 'lens'"):
+        from_onnx(model, return_states=True)
+    assert_close(from_onnx(model, return_states=True, ignore=STORED)[0][1], arrays["h"], 0)
+
+
+def test_a_file_in_onnxruntimes_own_format(tmp_path):
+    node, arrays = random_node("RNN")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    onnxruntime.InferenceSession(model_of([node], arrays).SerializeToString(), options)
+    with pytest.raises(ValueError, match=r"ORT format.* pass the \.onnx file"):
+        from_onnx(tmp_path / "model.ort")
 
 
 @pytest.mark.parametrize("name", ["a.onnx", "a.json", "a.textproto", "a.onnxtxt"])
@@ -227,7 +286,7 @@ def test_a_file_that_is_no_model(tmp_path, name, data):
 
 
 def test_external_data(tmp_path):
-    node, arrays = random_node("RNN")
+    node, arrays = random_node("RNN", absent=["lens", "h"])
     want, path = from_onnx(model := model_of([node], arrays)), tmp_path / "model.onnx"
     onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
     assert_close(from_onnx(path), want, 0)

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import assert_close, case
@@ -16,7 +17,9 @@ def test_a_traced_round_trip(cell):
     extras = {"proj": 3, "peepholes": True} if cell == "lstm" else {}
     rnn = case(cell, layers=2, directions=2, **extras).rnn
     options = {"activation": rnn.activation}
-    back = jax.jit(lambda rnn: from_parameters(to_parameters(rnn), **options))(rnn)
+    back = jax.jit(lambda rnn: from_parameters(to_parameters(rnn, ignore=[*options]), **options))(
+        rnn
+    )
     assert jax.tree.structure(back) == jax.tree.structure(rnn)
     assert_close(back, rnn, 0)
 
@@ -46,6 +49,47 @@ def test_a_network_without_w_ih():
     for convert in (to_torch, to_cudnn):
         with pytest.raises(ValueError, match="w_ih=None"):
             convert(rnn)
+
+
+@pytest.mark.usefixtures("lenient_promotion")
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("reverse", True),
+        ("activation", "relu"),
+        ("gate_activation", jax.nn.hard_sigmoid),
+        ("gate_clip", 0.5),
+        ("reset_after", False),
+        ("repeat_on_skip", True),
+    ],
+)
+def test_an_option_is_refused_unless_the_caller_gives_it_to_the_layer(name, value):
+    c, lengths = case("gru"), np.array([2, 0, 5])
+    rnn = dataclasses.replace(c.rnn, **{name: value})
+    for ignore in ([], ["gate_clip" if name == "reverse" else "reverse"]):
+        with pytest.raises(ValueError, match=rf"rnn has {name}=.* ignore=\['{name}'\]"):
+            to_parameters(rnn, ignore=ignore)
+    layer = pytest.importorskip("jaxrnn.linen").GRU(7, **{name: value})
+    variables = {"params": to_parameters(rnn, ignore=[name])}
+    assert_close(layer.apply(variables, c.x, lengths=lengths), rnn(c.x, lengths=lengths))
+
+
+def test_a_default_under_another_name_is_no_option():
+    rnn = case("gru").rnn
+    same = dataclasses.replace(rnn, activation=jnp.tanh, gate_activation=jax.nn.sigmoid)
+    assert_close(to_parameters(same), to_parameters(rnn), 0)
+    with pytest.raises(ValueError, match=r"ignore must .* got \['layers'\]"):
+        to_parameters(rnn, ignore=["layers"])
+
+
+@pytest.mark.usefixtures("lenient_promotion")
+def test_one_gate_needs_its_activation():
+    c, layer = case("tanh"), pytest.importorskip("jaxrnn.linen").SimpleRNN(7, activation="relu")
+    parameters = to_parameters(c.rnn)
+    with pytest.raises(ValueError, match="activation='tanh' or 'relu'"):
+        from_parameters(parameters, gate_clip=None)
+    got = from_parameters(parameters, activation="relu")(c.x, c.state)
+    assert_close(got, layer.apply({"params": parameters}, c.x, c.state))
 
 
 def test_refusals():

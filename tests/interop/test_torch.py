@@ -57,15 +57,26 @@ def test_a_cell_inside_a_model():
         from_torch(model.state_dict())
 
 
-def test_options_reach_the_network():
-    assert from_torch(nn.RNN(2, 3).state_dict(), activation="relu").activation == "relu"
+@pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
+def test_a_mapping_with_one_gate_needs_its_activation(nonlinearity):
+    module, cell = (make(4, 7, nonlinearity=nonlinearity) for make in (nn.RNN, nn.RNNCell))
+    for source in (module.state_dict(), cell.state_dict(), to_torch(from_torch(module))):
+        with pytest.raises(ValueError, match="pass activation='tanh' or 'relu'"):
+            from_torch(source)
+    rnn, h = from_torch(module.state_dict(), activation=nonlinearity), torch.randn(1, 3, 7)
+    assert_close(rnn(X.numpy(), h.numpy(), time_major=True), as_numpy(module(X, h)))
 
 
-def test_bfloat16_is_kept():
-    module = nn.GRU(2, 3).bfloat16()
-    w_hh = from_torch(module).layers[0][0].w_hh
-    assert w_hh.dtype == jnp.bfloat16
-    assert_close(w_hh.T, as_numpy(module.weight_hh_l0), 0)
+def test_bfloat16_is_kept_and_goes_back_through_an_npz_file(tmp_path):
+    module, other = nn.GRU(2, 3).bfloat16(), nn.GRU(2, 3).bfloat16()
+    rnn = from_torch(module)
+    assert {leaf.dtype for leaf in jax.tree.leaves(rnn)} == {jnp.dtype("bfloat16")}
+    np.savez(tmp_path / "gru.npz", **to_torch(rnn))
+    with np.load(tmp_path / "gru.npz") as arrays:
+        other.load_state_dict({name: torch.from_numpy(a) for name, a in arrays.items()})
+        assert_close(from_torch(arrays), rnn, 0)
+    assert_close(as_numpy(other.state_dict()), as_numpy(module.state_dict()), 0)
+    assert to_torch(from_torch(module.half()))["weight_hh_l0"].dtype == np.float16
 
 
 def test_both_directions_copy():
@@ -174,6 +185,53 @@ def test_a_subclass_must_keep_the_forward(recorder):
         from_torch(record(Doubled(4, 7)))
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNNCell])
+def test_a_quantised_module_is_called_that(kind):
+    model = nn.ModuleDict({"small": kind(4, 7), "plain": nn.LSTM(4, 7)})
+    model = torch.ao.quantization.quantize_dynamic(model, {"small"})
+    traced = torch.jit.trace(model.small, X[0] if kind is nn.RNNCell else X)
+    for source in (model, model.state_dict()):
+        with pytest.raises(ValueError, match="is quantised"):
+            from_torch(source, prefix="small")
+        assert_close(from_torch(source, prefix="plain"), from_torch(model.plain), 0)
+    for source in (model, model.small, model.small.state_dict(), traced):
+        with pytest.raises(ValueError, match="is quantised"):
+            from_torch(source)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_static_quantisation_and_quantised_tensors_are_called_that():
+    quantization = torch.ao.quantization
+    model = nn.Sequential(nn.LSTM(4, 7)).eval()
+    model.qconfig = quantization.default_qconfig
+    observed = quantization.prepare(model)
+    observed(X)
+    model = quantization.convert(observed)
+    tensors = nn.GRU(4, 7).state_dict()
+    tensors["weight_hh_l0"] = torch.quantize_per_tensor(tensors["weight_hh_l0"], 1, 0, torch.qint8)
+    for source in (model, model.state_dict(), tensors):
+        with pytest.raises(ValueError, match="is quantised"):
+            from_torch(source)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("recorder", ["traced", "scripted"])
+def test_a_frozen_module_is_called_that(recorder):
+    frozen = torch.jit.freeze(RECORDERS[recorder](Model().eval()))
+    for prefix in ("", "relu"):
+        with pytest.raises(ValueError, match="Model is frozen"):
+            from_torch(frozen, prefix=prefix)
+    with pytest.raises(ValueError, match=r"empty, as .* frozen module"):
+        from_torch(frozen.state_dict())
+
+
+def test_a_path_is_told_how_to_load_its_file(tmp_path):
+    for path in ("model.pt", tmp_path / "model.safetensors"):
+        with pytest.raises(TypeError, match=r"got the path .*torch\.load.*safetensors"):
+            from_torch(path)
+
+
 def test_bare_parameters_do_not_tell_their_nonlinearity():
     bare = nn.ParameterDict(dict(nn.RNN(4, 7).named_parameters()))
     with pytest.raises(ValueError, match="pass activation"):
@@ -181,12 +239,16 @@ def test_bare_parameters_do_not_tell_their_nonlinearity():
     assert from_torch(bare, activation="relu").activation == "relu"
 
 
-def test_what_a_module_leaves_behind_causes_a_warning():
+def test_dropout_causes_a_warning():
     module = nn.GRU(4, 7, 2, dropout=0.5)
     with pytest.warns(UserWarning, match=r"pass dropout=0\.5"):
         from_torch(module)
-    module.eval().register_buffer("h0", torch.ones(7))
-    with pytest.warns(UserWarning, match="'h0'"):
+
+
+def test_a_learned_state_kept_on_the_module_is_not_dropped():
+    module = nn.GRU(4, 7)
+    module.h0 = nn.Parameter(torch.randn(1, 3, 7))
+    with pytest.raises(ValueError, match=r"\['h0'\].* import a state dict without them"):
         from_torch(module)
 
 
