@@ -10,8 +10,9 @@ import sys
 import emulation
 import pytest
 from cases import CELLS
+from compilers import LIB
 from emulation import A10, A100, B200, FORMATS, H100, H100_PCIE, KINDS
-from fakes import LIB, compile_source
+from fakes import compile_source
 
 # A width for each route, in the two sizes of operand. The largest fill the registers.
 WIDTHS = {"block": (64, 61), "cluster": (512, 250), "memory": (1024, 1024)}

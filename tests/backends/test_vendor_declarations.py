@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from fakes import HERE, LIB, compile_source
+from compilers import HERE, LIB
+from fakes import compile_source
 
 DECLARED = {
     "cuda": ["cuda/api.h", "runtime/cuda_driver.h"],

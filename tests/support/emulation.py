@@ -2,9 +2,7 @@
 
 import contextlib
 import ctypes
-import hashlib
 import importlib
-import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +10,7 @@ import jax
 import pytest
 from cases import CELLS
 from checks import lowered
-from fakes import COMPILER, HERE
+from compilers import emulator_script
 
 from jaxrnn._core.devices import local_devices
 
@@ -77,14 +75,7 @@ def configure(fake, fake_path, sabotage="true"):
     """Kernels compiled for the host are kept beside the fake. `sabotage` edits their source."""
     cache = fake_path.parent / "kernels"
     cache.mkdir(exist_ok=True)
-    headers = hashlib.sha256(
-        b"".join((HERE / f"emulated_gpu/{n}.h").read_bytes() for n in ("machine", "device"))
-    )
-    options = "-shared -fPIC -Wno-unknown-pragmas -Werror -I ."
-    options += f" -DEMULATOR_{headers.hexdigest()} kernel.cc -o kernel.so"
-    command = ["env", "-u", "LD_PRELOAD", *COMPILER, *options.split(), "-I", HERE, fake_path]
-    script = f"{sabotage} && {shlex.join(map(str, command))}"
-    fake.library.emulator_configure(script.encode(), bytes(cache))
+    fake.library.emulator_configure(emulator_script(fake_path, sabotage).encode(), bytes(cache))
 
 
 def pose_as(fake, model):

@@ -5,7 +5,6 @@ import ctypes
 import fcntl
 import hashlib
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,14 +12,11 @@ from typing import Any, NamedTuple
 
 import jax
 import pytest
+from compilers import COMPILER, HERE, LIB
 
 from jaxrnn._backends import BACKENDS
 from jaxrnn._core import native
 
-HERE = Path(__file__).parent
-LIB = HERE.parents[1] / "lib"
-COMPILER = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++17", "-Wall", "-Wextra"]
-COMPILER += shlex.split(os.environ.get("CXXFLAGS", ""))
 INCLUDES = ["-I", str(LIB), "-isystem", jax.ffi.include_dir()]
 VENDORS = {name: backend for name, backend in BACKENDS.items() if backend.is_vendor}
 # How the ledger names types.

@@ -1,5 +1,5 @@
-// cuDNN's RNN calls and the driver's copies on host memory, with the quirks that docs/cudnn.md
-// lists. It shares no declaration with the code under test.
+// cuDNN's RNN calls on host memory, with the quirks that docs/cudnn.md lists. It shares no
+// declaration with the code under test.
 #include "cudnn.h"
 
 #include <cstdio>
@@ -97,6 +97,13 @@ EXPORT size_t cudnnGetVersion() {
   return ledger["version"] ? ledger["version"] : 91900;
 }
 
+// XLA asks for the version in this way: the major, minor and patch numbers are properties 0 to 2.
+EXPORT int cudnnGetProperty(int property, int* value) {
+  const size_t version = cudnnGetVersion();
+  *value = property == 0 ? version / 10000 : property == 1 ? version / 100 % 100 : version % 100;
+  return kOk;
+}
+
 EXPORT const char* cudnnGetErrorString(int status) {
   if (status == kBadParam) return "CUDNN_STATUS_BAD_PARAM";
   return status == kNotSupported ? "CUDNN_STATUS_NOT_SUPPORTED" : "CUDNN_STATUS_INTERNAL_ERROR";
@@ -109,6 +116,12 @@ EXPORT void cudnnGetLastErrorString(char* text, size_t size) {
 EXPORT int cudnnCreate(Handle** handle) {
   ENTER();
   *handle = new Handle;
+  return kOk;
+}
+
+EXPORT int cudnnDestroy(Handle* handle) {
+  ENTER();
+  delete handle;
   return kOk;
 }
 
@@ -214,6 +227,7 @@ EXPORT int cudnnRNNForward(Handle* handle, Rnn* rnn, int training, const int* de
                 training, workspace_bytes, workspace));
   if (net.cell == kLstm) PASS_ON(CheckState(net, *x_desc, *c_desc, net.hidden));
   REQUIRE(!training || (reserve && reserve_bytes >= ReserveBytes(*rnn, *x_desc)), kBadParam);
+  if (ledger["runs nothing"]) return kOk;
   const Signals inputs = ReadSignals(net, *x_desc, x, hx, cx);
   const Tape tape(net, x_desc->steps, x_desc->lengths, Read(w, net.weights(), net.type), inputs);
   Deliver("y", *rnn, tape.out.sequence, y);
@@ -237,6 +251,7 @@ EXPORT int cudnnRNNBackwardData_v8(Handle* handle, Rnn* rnn, const int* device_l
   PASS_ON(Begin("backward", *handle, *rnn, device_lengths, *x_desc, *y_desc, *h_desc, weight_bytes,
                 true, workspace_bytes, workspace));
   if (net.cell == kLstm) PASS_ON(CheckState(net, *x_desc, *c_desc, net.hidden));
+  if (ledger["runs nothing"]) return kOk;
   Record record;
   PASS_ON(ReadReserve(*rnn, *x_desc, reserve, reserve_bytes, record));
   const Signals given = ReadSignals(net, *y_desc, y, hx, cx);
@@ -266,6 +281,7 @@ EXPORT int cudnnRNNBackwardWeights_v8(Handle* handle, Rnn* rnn, int mode, const 
   REQUIRE(mode == 0, kNotSupported);  // it can only add
   PASS_ON(Begin("weights", *handle, *rnn, device_lengths, *x_desc, *y_desc, *h_desc, weight_bytes,
                 true, workspace_bytes, workspace));
+  if (ledger["runs nothing"]) return kOk;
   Record record;
   PASS_ON(ReadReserve(*rnn, *x_desc, reserve, reserve_bytes, record));
   REQUIRE(y && !record.dw.empty(), kBadParam);  // BackwardData comes first
@@ -274,43 +290,6 @@ EXPORT int cudnnRNNBackwardWeights_v8(Handle* handle, Rnn* rnn, int mode, const 
   for (size_t n = 0; n < sum.size(); ++n) sum[n] += added[n];
   Deliver("dw", *rnn, sum, dw);
   return kOk;
-}
-
-EXPORT int cuGetErrorString(int, const char** text) {
-  *text = last_error;
-  return kOk;
-}
-
-EXPORT int cuMemsetD8Async(void* memory, unsigned char value, size_t bytes, void* stream) {
-  ENTER();
-  REQUIRE(Enqueue(stream), kBadParam);
-  std::memset(memory, value, bytes);
-  return kOk;
-}
-
-EXPORT int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, void* stream) {
-  ENTER();
-  REQUIRE(Enqueue(stream), kBadParam);
-  std::memcpy(to, from, bytes);
-  return kOk;
-}
-
-EXPORT int cuMemcpyHtoDAsync_v2(void* device, const void* host, size_t bytes, void* stream) {
-  ENTER();
-  REQUIRE(Enqueue(stream), kBadParam);
-  std::memcpy(device, host, bytes);
-  return kOk;
-}
-
-EXPORT int cuMemcpyDtoHAsync_v2(void* host, const void* device, size_t bytes, void* stream) {
-  ENTER();
-  REQUIRE(Enqueue(stream), kBadParam);
-  StartCopy(host, device, bytes);
-  return kOk;
-}
-
-EXPORT int cuStreamSynchronize(void* stream) {
-  return Synchronize(__func__, stream) ? kOk : kInternalError;
 }
 
 }  // namespace fake::cudnn

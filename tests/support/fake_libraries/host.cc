@@ -31,6 +31,14 @@ void* FakeDlopen(const char* soname, int flags) {
   return dlopen(present ? self.dli_fname : "libjaxrnn_absent.so", flags);
 }
 
+long long fake::CurrentDevice() { return ledger["device"]; }
+
+bool fake::Enqueue(void* stream) {
+  own_stream_is_busy = true;
+  ledger["scratch races"] += ledger["side stream"] && main_stream_is_busy;
+  return stream == OwnStream();
+}
+
 namespace {
 
 thread_local const XLA_FFI_Api* real_api;
@@ -163,22 +171,4 @@ EXPORT const char* fake_versions(const char* vendor) {
              : name == "cudnn" ? jaxrnn::VersionsOf<jaxrnn::cudnn::Api>()
                                : jaxrnn::VersionsOf<jaxrnn::miopen::Api>();
   return versions.c_str();
-}
-
-EXPORT long long fake_get(const char* name) {
-  Lock lock(fake::mutex);
-  return ledger[name];
-}
-
-EXPORT void fake_set(const char* name, long long value) {
-  Lock lock(fake::mutex);
-  ledger[name] = value;
-}
-
-// Forgets every setting and count but those of live objects.
-EXPORT void fake_reset() {
-  Lock lock(fake::mutex);
-  for (auto& [name, value] : ledger) {
-    if (name.rfind("live ", 0) != 0) value = 0;
-  }
 }

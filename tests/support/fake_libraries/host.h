@@ -25,12 +25,10 @@ inline thread_local bool main_stream_is_busy = false, own_stream_is_busy = false
 inline void* OwnStream() { return reinterpret_cast<void*>(ledger["stream"] + 1); }
 inline void* MainStream() { return ledger["side stream"] ? &ledger : OwnStream(); }
 
-// Notes that work is put on a stream, and says whether that is the call's own.
-inline bool Enqueue(void* stream) {
-  own_stream_is_busy = true;
-  ledger["scratch races"] += ledger["side stream"] && main_stream_is_busy;
-  return stream == OwnStream();
-}
+// The fake libraries ask these two of whatever plays the driver: host.cc, or the stand-in GPU.
+long long CurrentDevice();
+// Notes that work is put on a stream, and says whether the caller may use that stream.
+bool Enqueue(void* stream);
 
 inline thread_local bool wants_real_libraries = false;
 

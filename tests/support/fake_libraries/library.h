@@ -40,14 +40,14 @@ inline thread_local const char* last_error = "";
 
 // Belongs to the device that it was made on, and to the thread that last gave it a stream.
 struct Handle {
-  long long device = ledger["device"];
+  long long device = CurrentDevice();
   void* stream = nullptr;
   std::thread::id user;
 
   Handle() { ++ledger["live handles"]; }
   void SetStream(void* given) { stream = given, user = std::this_thread::get_id(); }
   bool usable() const {
-    return device == ledger["device"] && Enqueue(stream) && user == std::this_thread::get_id();
+    return device == CurrentDevice() && Enqueue(stream) && user == std::this_thread::get_id();
   }
 };
 
