@@ -21,7 +21,7 @@ include_directories(lib)
 include_directories(SYSTEM "${JAXLIB_DIR}/include")
 add_compile_options(-Wall -Wextra)
 
-# Measurements of this build's kernels are stored under a hash of their source.
+# The trials of this build's GPU kernels are stored under a hash of their source.
 file(GLOB_RECURSE hashed CONFIGURE_DEPENDS lib/*.h lib/*.cc)
 set(digest "${CMAKE_CURRENT_BINARY_DIR}/source_digest.cc")
 add_custom_command(

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WHEEL = $$(echo $(VENV)/wheel/*.whl)
 NATIVE_SOURCES := $(shell find lib tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test slow kernels h100 sanitize docs notebooks benchmark lint clean
+.PHONY: demo test slow kernels stand-in-gpu sanitize docs notebooks benchmark lint clean
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-demo
@@ -34,13 +34,9 @@ slow: $(VENV)/extra-test $(VENV)/data
 kernels: $(VENV)/extra-test
 	JAXRNN_ALL_KERNELS=1 $(BIN)/python -m pytest -n 2 tests/backends/test_cuda_plans.py -k nvrtc
 
-# JAX's CUDA plugin must match jaxlib. It stays off the import path of every other target.
-h100: $(VENV)/extra-test
-	jaxlib=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
-	plugin=$(VENV)/cuda-plugin-$$jaxlib && \
-	{ [ -d $$plugin ] || $(BIN)/pip install --quiet --no-deps --target $$plugin \
-	  jax-cuda13-plugin==$$jaxlib jax-cuda13-pjrt==$$jaxlib nvidia-cuda-nvcc nvidia-nvvm; } && \
-	JAX_PLATFORMS=cpu PYTHONPATH=$$plugin $(BIN)/python -m pytest tests/backends/test_h100.py $(ARGS)
+# ARGS=selection runs the part that CI does.
+stand-in-gpu: $(VENV)/extra-test
+	PYTHON=$(BIN)/python .ci/stand-in-gpu $(ARGS)
 
 sanitize: $(VENV)/extra-test
 	PYTHON=$(BIN)/python .ci/sanitize $(ARGS)
@@ -53,7 +49,7 @@ notebooks: $(VENV)/extra-notebooks $(VENV)/data
 	mkdir -p build/notebooks && cp notebooks/*.ipynb build/notebooks
 	PYTHONPATH=$(CURDIR) $(BIN)/jupyter-execute --inplace build/notebooks/*.ipynb
 
-# BENCHMARK picks another one: fuse, steps, cells or studies.
+# BENCHMARK picks another one: fuse, steps, cells, studies or trial.
 benchmark: $(VENV)/extra-benchmark
 	$(BIN)/python -m benchmarks$(addprefix .,$(BENCHMARK)) $(ARGS)
 

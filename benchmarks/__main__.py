@@ -60,6 +60,9 @@ def compare(
                 raise
             print(f"{workload.name} {job}: without {name}: {reason}", file=sys.stderr)
     seconds = measure.median_seconds(entries, arguments.rounds, arguments.seconds)
+    # A run that is cut short then still leaves its times.
+    times = ", ".join(f"{name} {1e3 * time:.3g} ms" for name, time in seconds.items())
+    print(f"{workload.name} {job}: {times}", file=sys.stderr)
     return {
         name: Result(
             seconds[name],

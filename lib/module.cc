@@ -4,6 +4,7 @@
 
 #include "cpu/handlers.h"
 #include "cpu/instruction_sets.h"
+#include "cuda/device.h"
 #include "cuda/handlers.h"
 #include "ffi/binding.h"
 #include "runtime/scratch.h"
@@ -41,7 +42,7 @@ py::dict AllRegistrations() {
 }  // namespace
 
 PYBIND11_MODULE(_jaxrnn, m) {
-  m.attr("SOURCE_DIGEST") = &kSourceDigest[0];
+  m.attr("GPU_SOURCE_DIGEST") = &kSourceDigest[0];
   m.def("registrations", &AllRegistrations);
   m.def("cpu_unavailable", [] { return cpu::ChosenInstructionSet().unavailable; });
   m.def("cpu_instruction_set", [] { return cpu::ChosenInstructionSet().name; });
@@ -49,6 +50,8 @@ PYBIND11_MODULE(_jaxrnn, m) {
   m.def("take_peak_scratch_bytes", &TakePeakScratchBytes);
   m.def("cuda_unavailable", &cuda::Unavailable);
   m.def("cuda_versions", &cuda::Versions);
+  m.def("cuda_driver_version", &cuda::DriverVersion);
+  m.def("cuda_is_loading", &cuda::IsLoading);
   m.def("cuda_unsupported", &cuda::Unsupported);
   m.def("cudnn_unavailable", &WhyUnavailable<cudnn::Api>);
   m.def("cudnn_versions", &VersionsOf<cudnn::Api>);

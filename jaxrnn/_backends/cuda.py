@@ -8,22 +8,24 @@ import dataclasses
 import functools
 import math
 import os
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._backends.custom_call import custom_call
+from jaxrnn._backends import cuda_calls
+from jaxrnn._backends.cuda_calls import BIASES, FORMATS
 from jaxrnn._backends.passes import Pass, SweepBackend
 from jaxrnn._core import native
-from jaxrnn._core.arrays import Arrays, cast, pick
+from jaxrnn._core.arrays import Arrays, pick
 from jaxrnn._core.backend import Case, Choice
 from jaxrnn._core.devices import local_devices
+from jaxrnn._core.mesh import device_count
 from jaxrnn._core.stack import Results, Stack, State
 from jaxrnn._ops.step.primitive import Step
 from jaxrnn._ops.sweep import chunks, linearised, partitioning, second_order
-from jaxrnn._ops.sweep.primitive import PARAMETERS, Sweep, group_rank, per_group, template
+from jaxrnn._ops.sweep.primitive import PARAMETERS, Sweep, per_group
 
 MAX_HIDDEN = 1024
 _NO_FINER_THAN_TF32 = (
@@ -31,23 +33,6 @@ _NO_FINER_THAN_TF32 = (
     lax.DotAlgorithmPreset.TF32_TF32_F32,
     lax.DotAlgorithmPreset.BF16_BF16_F32,
 )
-_BIASES = frozenset({"b_z", "b_q"})
-
-
-class _Types(NamedTuple):
-    """The types in device memory, as `TypesOf` in `lib/cuda/kernels/numbers.h` has them."""
-
-    value: Any
-    gate: Any
-    derivative: Any
-
-
-_FORMATS = {
-    "bf16": _Types(jnp.bfloat16, jnp.float16, jnp.bfloat16),
-    "f16": _Types(jnp.float16, jnp.float16, jnp.float32),
-    "tf32": _Types(jnp.float32, jnp.float32, jnp.float32),
-    "f32": _Types(jnp.float32, jnp.float32, jnp.float32),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +45,7 @@ class Cuda(SweepBackend):
 
     @property
     def factor_type(self) -> Any:
-        return _FORMATS[self.format].derivative
+        return FORMATS[self.format].derivative
 
     def unavailable(self) -> str | None:
         if not local_devices(self.platform):
@@ -133,11 +118,12 @@ class Cuda(SweepBackend):
     def lower_sweep(self, sweep: Sweep, platform: str | None, context: Any, *operands: Any) -> Any:
         if second_order.is_extended(sweep):
             return sweep.lower_as(functools.partial(second_order.expand, sweep), context, *operands)
-        run = functools.partial(_with_products, self.format)
+        run = functools.partial(_with_products, self, device_count(context))
         whole = functools.partial(chunks.in_chunks, run, "cuda", sweep)
         return sweep.lower_as(partitioning.in_groups(context, sweep) or whole, context, *operands)
 
     def lower_step(self, step: Step, platform: str | None, context: Any, *operands: Any) -> Any:
+        step.choice.require(self, cuda_calls.step_launches(step, context))
         return step.lower_to("jaxrnn_cuda", context, *operands)
 
 
@@ -159,65 +145,23 @@ def _with_biases(given: Pass) -> Pass:
     return given._replace(weights=dataclasses.replace(weights, b_ih=b_ih, b_hh=b_hh))
 
 
-def _with_products(format: str, sweep: Sweep, primals: Arrays, linear: Arrays) -> Arrays:
-    kernel = functools.partial(_kernel, sweep, format)
+def _with_products(
+    backend: Cuda, devices: int, sweep: Sweep, primals: Arrays, linear: Arrays
+) -> Arrays:
+    def kernel(primals: Arrays, inputs: Arrays, results: tuple[str, ...]) -> Arrays:
+        call = sweep, backend.format, primals, inputs, results
+        sweep.choice.require(backend, cuda_calls.sweep_launches(devices, *call))
+        return cuda_calls.run_sweep(*call)
+
     if sweep.kind == "forward":
-        on_values = dataclasses.replace(sweep, factor_type=_FORMATS[format].value)
+        on_values = dataclasses.replace(sweep, factor_type=FORMATS[backend.format].value)
         project = per_group(functools.partial(linearised.projections, on_values))
         sums = pick(primals, ("z",)) or project(primals, pick(primals, ("x",)))  # with z, x is zero
         return kernel(primals, pick(primals, ("b_z", "b_q", "h0", "c0")) | sums, sweep.results)
 
     # The adjoint kernel sums the biases' cotangents on its way.
-    outside = (PARAMETERS - _BIASES if sweep.kind == "adjoint" else PARAMETERS) | {"x"}
+    outside = (PARAMETERS - BIASES if sweep.kind == "adjoint" else PARAMETERS) | {"x"}
     return linearised.project_outside(sweep, outside, kernel, primals, linear)
-
-
-def _kernel(
-    sweep: Sweep, format: str, primals: Arrays, inputs: Arrays, results: tuple[str, ...]
-) -> Arrays:
-    """`lib/cuda/sweep_call.h` gives the signatures."""
-    types, rank, is_forward = _FORMATS[format], group_rank(primals), sweep.kind == "forward"
-    primal_types = {"w_hh": types.value, "h": types.value, "gates": types.gate, "flags": jnp.int32}
-    input_types = dict.fromkeys(("z", "q", "h"), types.value if is_forward else types.derivative)
-    input_types["gates"] = types.gate
-    prefix = "" if is_forward else "d"
-
-    read = ("w_hh", "flags", *(() if is_forward else sweep.cell.reads or ("h",)))
-
-    def stored(name: str, array: jax.Array, dtype: Any) -> jax.Array:
-        """The kernels can share a parameter along the first and the last group axes."""
-        own = [axis for axis in range(rank) if array.shape[axis] != 1]
-        between = slice(own[0], own[-1]) if own else slice(0)
-        if name in PARAMETERS and array.shape[between] == primals["h0"].shape[between]:
-            return array.astype(dtype)
-        return sweep.spread({name: array.astype(dtype)}, primals)[name]
-
-    operands = {
-        n: stored(n, a, primal_types.get(n, a.dtype)) for n, a in pick(primals, read).items()
-    }
-    operands |= {
-        prefix + n: stored(n, a, input_types.get(n, jnp.float32)) for n, a in inputs.items()
-    }
-
-    def result_type(name: str) -> Any:
-        like, shape = primals[template(name)], sweep.shape_of(name, primals)
-        if name in _BIASES:  # one partial sum for each row
-            like, shape = primals["h0"], (*primals["h0"].shape[:-1], shape[-1])
-        return jax.typeof(jnp.zeros_like(like, input_types.get(name, jnp.float32), shape))
-
-    arrays = custom_call(
-        f"jaxrnn_cuda_{sweep.kind}_v1",
-        operands,
-        {prefix + name: result_type(name) for name in results},
-        rank if sweep.partitioned else None,
-        cell=sweep.cell.name,
-        format=format,
-        reverse=sweep.reverse,
-    )
-    return {
-        name: array.sum(range(rank, array.ndim - 1)) if name in _BIASES else array
-        for name, array in zip(results, cast(arrays, jnp.float32), strict=True)
-    }
 
 
 native.keep_batch_sharded(("jaxrnn_cuda_",))

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jaxrnn._backends import BACKENDS, REFERENCE
-from jaxrnn._choice import settings, trials
+from jaxrnn._backends import BACKENDS
+from jaxrnn._choice import first_use, settings, trial
 from jaxrnn._choice.records import Record
 from jaxrnn._core.backend import Backend, Case, Choice
 from jaxrnn._core.devices import device_of, platform_of
@@ -12,8 +12,6 @@ from jaxrnn._core.errors import UnsupportedError
 
 # Timings of a sequence say nothing of fewer steps, where there is little to gain.
 _FEWEST_STEPS = 8
-# A back end must take this much less time than the reference, or noise would decide.
-_MARGIN = 0.1
 _SETTLED_CASES = 1024
 
 settled: dict[Any, "Explanation"] = {}
@@ -70,9 +68,8 @@ def _choose(case: Case, device: Any, name: str | None, may_trial: bool) -> Expla
     if not backend.is_vendor:
         return Explanation(Choice((backend.configured(case),), named=True), platform, others)
     fastest = _fastest(case, device, offered, may_trial=False)
-    tried = fastest.record.ranked(backend.candidates(case)) if fastest.record else []
     stand_ins = (other for other in fastest.choice.backends if not other.is_vendor)
-    backends = tried[0] if tried else backend.configured(case), *stand_ins
+    backends = trial.named_vendor(case, fastest.record, backend), *stand_ins
     choice = dataclasses.replace(fastest.choice, backends=backends, named=True)
     return Explanation(choice, platform, others, fastest.record)
 
@@ -112,21 +109,23 @@ def _fastest(case: Case, device: Any, offered: dict[str, Backend], may_trial: bo
             here.append(backend.configured(case))
 
     here.sort(key=lambda backend: backend.platform is None)  # the reference comes last
-    record = None
+    record = examiner = None
     if on_trial:
-        record, why_none = trials.record_for(case, device, may_trial)
+        record, why_none = first_use.record_for(case, device, may_trial)
         reasons |= dict.fromkeys((backend.name for backend in on_trial), why_none)
         if record is not None:
-            here[:0] = _winners(case, record, on_trial, reasons)
+            winners, why_not = trial.winners(case, record, on_trial)
+            here[:0], examiner = winners, first_use.Examiner(trial.coarse(case), device)
+            reasons |= why_not
     elif broken and may_trial:
-        trials.warn_once(f"running on the reference, since {'; and '.join(broken)}")
+        first_use.warn_once(f"running on the reference, since {'; and '.join(broken)}")
 
     best, *rest = here
     for other in rest:
         reasons[other.name] = f"{best.name} is faster"
     backends = best, *(other for other in rest if not other.is_vendor), *elsewhere
     passed_over = {name: reasons[name] for name in offered if name != best.name}
-    choice = Choice(backends, exportable=settings.exporting.value)
+    choice = Choice(backends, exportable=settings.exporting.value, examiner=examiner)
     return Explanation(choice, platform, passed_over, record)
 
 
@@ -139,21 +138,3 @@ def _why_no_trial(case: Case) -> str | None:
     if case.operation != "cell" and case.steps < _FEWEST_STEPS:
         return f"fewer than {_FEWEST_STEPS} steps are not worth a trial"
     return None
-
-
-def _winners(
-    case: Case, record: Record, backends: list[Backend], reasons: dict[str, str]
-) -> list[Backend]:
-    """The candidates that passed and beat the reference, fastest first. Gives the rest reasons."""
-    limit = (1 - _MARGIN) * record.verdicts[REFERENCE.label].seconds
-    winners = []
-    for backend in backends:
-        suited = [one for one in backend.candidates(case) if not one.unsuited(case)]
-        if passed := record.ranked(suited):
-            reasons[backend.name] = "it did not beat the reference by a tenth in its trial"
-            winners += [passed[0]] * (record.verdicts[passed[0].label].seconds <= limit)
-        elif verdict := record.verdicts.get(suited[0].label):
-            reasons[backend.name] = f"in its trial it {verdict.failure}"
-        else:
-            reasons[backend.name] = "it could not take part in its trial"
-    return record.ranked(winners)

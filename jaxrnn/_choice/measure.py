@@ -1,15 +1,11 @@
-"""A trial's child process: holds each candidate against the reference, and times it."""
+"""A trial's work in its child process: holds each candidate against the CPU, and times it."""
 
 import dataclasses
 import functools
-import math
-import re
-import signal
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing.connection import Connection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,130 +14,97 @@ import numpy as np
 from jax import lax
 
 from jaxrnn._backends import REFERENCE
+from jaxrnn._choice import comparison
+from jaxrnn._choice.child import Attempt, Watchdog
 from jaxrnn._choice.records import Verdict
 from jaxrnn._core.arguments import check_precision
 from jaxrnn._core.arrays import add, cast, widened_type
 from jaxrnn._core.backend import Backend, Case, Choice
 from jaxrnn._core.cell import Cell
-from jaxrnn._core.devices import GPU_PLATFORMS
 from jaxrnn._core.stack import Stack
 from jaxrnn._core.weights import Weights
 
-_JOBS = "values", "gradient", "second derivative"
-_REPEATS = 3  # of each job, at the least
-_TIMING_SECONDS = 0.15
-_REFUSAL = re.compile("UNIMPLEMENTED|refuses")
+_JOBS = "values", "gradient"
+# Each job is timed at least this often, and for at least this long.
+_TIMED_RUNS, _TIMING_SECONDS = 3, 0.1
+# Choosing among Triton's versions of each product would take nine tenths of a trial's compilation.
+# cuBLAS takes the products instead, and XLA still picks the fastest of its algorithms.
+_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
-def main(channel: int) -> None:
-    """Sends None once it is ready, and then each candidate's verdict."""
-    connection = Connection(channel)
-    case, candidates, platform, ordinal, lifetime = connection.recv()
-    signal.alarm(math.ceil(lifetime))  # in case the parent dies while a kernel hangs
-    if platform in GPU_PLATFORMS:
-        jax.config.update(f"jax_{platform}_visible_devices", str(ordinal))
+def prepare(case: Case, candidate: Backend) -> Attempt:
+    """Computes the right answers, and returns the function that judges the candidate."""
     jax.config.update("jax_enable_x64", bool(case.dtype == np.float64))
-    for inherited in ("jax_debug_nans", "jax_debug_infs", "jax_disable_jit"):
-        jax.config.update(inherited, False)
-    jax.config.update("jax_transfer_guard", "allow")
-
-    primals, flags = data = jax.device_put(random_data(case))
-    # Compiling is most of a trial's time, so programs compile side by side.
-    pool = ThreadPoolExecutor()
-
-    @functools.cache
-    def programs_of(candidate: Backend) -> list[Future[Any]]:
-        jobs = jobs_of(case, candidate)[: 2 + _is_kernel(candidate)]
-        return [pool.submit(jax.jit(job).lower(*data).compile) for job in jobs]
-
-    if REFERENCE in candidates:
-        programs_of(REFERENCE)
-    wide = cast(primals, widened_type(case.dtype))
-    wanted = jax.device_get(jax.jit(yardstick(case))(wide, flags))
-    connection.send(None)
-    for candidate in candidates:
-        try:
-            programs = [program.result() for program in programs_of(candidate)]
-            verdict = _judge(case, candidate, programs, data, wanted)
-        except Exception as error:
-            text = " ".join(f"raised {type(error).__name__}: {error}".split())[:400]
-            verdict = Verdict(text, refused=bool(_REFUSAL.search(text)))
-        connection.send(verdict)
+    return functools.partial(_judge, case, candidate, *_data_and_answers(case))
 
 
-def yardstick(case: Case) -> Callable[..., list[Any]]:
-    """Every job on the reference at its most exact, as one program that is quick to compile."""
-    wide, highest = widened_type(case.dtype), check_precision("highest")
-    exact = dataclasses.replace(case, dtype=wide, precision=highest)
-    jobs = jobs_of(exact, dataclasses.replace(REFERENCE, gpu_unroll=1))
-    return lambda *data: [job(*data) for job in jobs]
+@functools.cache
+def _data_and_answers(case: Case) -> tuple[Any, list[Any]]:
+    primals, flags = data = random_data(case)
+    wide = widened_type(case.dtype)
+    exact = dataclasses.replace(case, dtype=wide, precision=check_precision("highest"))
+    jobs = jobs_of(exact, comparison.cpu_choice(exact))
+    widened = jax.tree.map(lambda array: array.astype(wide), primals)
+    return jax.device_put(data), [comparison.on_cpu(jax.jit(job), widened, flags) for job in jobs]
 
 
-def tolerance(case: Case) -> float:
-    """A few times what right code gives, relative to an array's largest element."""
-    precision = case.precision
-    if case.dtype == np.float64:
-        return 1e-9
-    if type(precision) is tuple:  # anything but the highest may be TF32
-        rounding = 1e-4 if lax.Precision.HIGHEST in precision else 1e-2
-    else:
-        rounding = 1e-4 if precision in (None, lax.DotAlgorithmPreset.F32_F32_F32) else 5e-2
-    return max(rounding, {"bfloat16": 5e-2, "float16": 1e-2}.get(case.dtype.name, 0))
-
-
-def _is_kernel(candidate: Backend) -> bool:
-    """The reference is there to be timed, and a vendor leaves the second derivative to others."""
-    return candidate != REFERENCE and not candidate.is_vendor
-
-
-def _judge(case: Case, candidate: Backend, jobs: list[Any], data: Any, wanted: Any) -> Verdict:
-    worst = 0.0
-    for name, job, want in zip(_JOBS, jobs, wanted, strict=False):
-        first, *again = (jax.tree.leaves(jax.device_get(job(*data))) for _ in range(_REPEATS))
-        for got in (first, *again):
-            if not all(np.isfinite(array.astype(np.float64)).all() for array in got):
-                return Verdict(f"gave NaN or infinity in its {name}")
-            worst = max(worst, *map(_error, got, jax.tree.leaves(want)))
-        if worst > tolerance(case):
-            return Verdict(f"was off by {worst:.1e} in its {name}", error=worst)
-        repeats = all(all(map(np.array_equal, first, got)) for got in again)
-        if _is_kernel(candidate) and not repeats:
-            return Verdict(f"gave different bits on a repeat of its {name}", error=worst)
-    infer, train = (_median_seconds(job, data) for job in jobs[:2])
-    return Verdict(error=worst, infer=infer, train=train)
-
-
-def _error(got: np.ndarray, want: np.ndarray) -> float:
-    difference = np.abs(got.astype(want.dtype) - want).max()
-    return float(difference) / max(float(np.abs(want).max()), 1e-30)
-
-
-def _median_seconds(job: Callable[..., Any], data: Any) -> float:
-    times: list[float] = []
-    while len(times) < _REPEATS or sum(times) < _TIMING_SECONDS:
-        start = time.perf_counter()
-        jax.block_until_ready(job(*data))
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def jobs_of(case: Case, backend: Backend) -> list[Any]:
-    """The functions of the primals and the flags that `_JOBS` names."""
+def _judge(
+    case: Case, candidate: Backend, data: Any, answers: list[Any], watchdog: Watchdog
+) -> Verdict:
     # Naming the reference would give a cell's `custom_vjp`, which is not what None runs.
-    choice = Choice((backend, REFERENCE), named=backend.platform is not None)
+    choice = Choice((candidate, REFERENCE), named=candidate.platform is not None)
+    lowered = [jax.jit(job).lower(*data) for job in jobs_of(case, choice)]
+    with ThreadPoolExecutor() as pool:
+        programs = list(pool.map(lambda program: program.compile(_COMPILER_OPTIONS), lowered))
 
-    def values(primals: Any, flags: Any, reverse: bool = False) -> Any:
+    errors, seconds = [], []
+    is_ours = candidate != REFERENCE and not candidate.is_vendor
+    for name, program, answer in zip(_JOBS, programs, answers, strict=True):
+        run = functools.partial(program, *data)
+        # A vendor's library may load or compile its kernels within a first call, for minutes.
+        first = jax.block_until_ready(run()) if candidate.is_vendor else watchdog.watch(run)
+        median, last = _time(functools.partial(watchdog.watch, run))
+        verdict = comparison.judge(f"its {name}", first, last, answer, _tolerance(case), is_ours)
+        if verdict.failure:
+            return verdict
+        errors.append(verdict.error or 0.0)
+        seconds.append(median)
+    return Verdict(error=max(errors), infer=seconds[0], train=seconds[1])
+
+
+def _time(run: Callable[[], Any]) -> tuple[float, Any]:
+    """Returns the median time of some runs, in seconds, and the results of the last."""
+    times: list[float] = []
+    while len(times) < _TIMED_RUNS or sum(times) < _TIMING_SECONDS:
+        start = time.perf_counter()
+        results = run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times), results
+
+
+def _tolerance(case: Case) -> float:
+    """Returns the tolerance for the coarser of the case's type and its products."""
+    if type(case.precision) is tuple:  # anything but the highest may be TF32
+        products = "float32" if lax.Precision.HIGHEST in case.precision else "tf32"
+    elif case.precision in (None, lax.DotAlgorithmPreset.F32_F32_F32):
+        products = "float32"
+    else:
+        products = "bfloat16"
+    roundings = [case.dtype.name, *[products] * (case.dtype != np.float64)]
+    return max(comparison.TOLERANCES[rounding] for rounding in roundings)
+
+
+def jobs_of(case: Case, choice: Choice) -> list[Any]:
+    """Returns the functions of the primals and the flags that `_JOBS` names."""
+
+    def values(primals: Any, flags: Any) -> Any:
         weights, x, state = primals
         if case.operation == "cell":
             return _cell_in_a_loop(choice, case.cell, weights, x, state)
         stack = Stack((weights,), x, state, case.cell, case.dtype, case.precision, **flags)
-        stack = dataclasses.replace(stack, reverse=reverse)
-        return cast(backend.run_network(choice, stack), case.dtype)
+        return cast(choice.best.run_network(choice, stack), case.dtype)
 
-    gradient = jax.grad(lambda *data: _score(values(*data)))
-    # The last job reads backwards, so that a trial takes the kernels through time in both orders.
-    one_way = case.sizes.directions == 1
-    return [values, gradient, jax.grad(lambda *data: _score(gradient(*data, one_way)[1]))]
+    return [values, jax.grad(lambda *data: _score(values(*data)))]
 
 
 def _score(tree: Any) -> jax.Array:
@@ -176,7 +139,11 @@ def random_data(case: Case) -> tuple[Any, dict[str, np.ndarray]]:
 
     def weights() -> Weights:
         w_ih = draw(sizes.input, columns, bound=sizes.input**-0.5)
-        w_hh = draw(sizes.output, columns, bound=sizes.output**-0.5)
+        w_hh = draw(sizes.output, columns, bound=sizes.output**-0.5 / 2)
+        # Each row gets a large weight in each gate, or the loss of a row would pass for rounding.
+        rows = np.ravel([rng.permutation(sizes.hidden) % sizes.output for _ in range(cell.gates)])
+        large = 1.5 if cell.gates > 1 else 0.75  # any more would magnify errors from step to step
+        w_hh[rows, np.arange(columns)] = rng.choice([-large, large], columns)
         b_ih, b_hh = draw(2, columns, bound=0.5)
         if not cell.reads:  # The cell is piecewise linear. Near a kink, rounding would flip slopes.
             w_hh, b_ih = w_hh / 8, 6 * np.sign(b_ih)

@@ -20,6 +20,13 @@ from jaxrnn._core import native
 from jaxrnn._core.backend import Backend, Case
 
 _PACKAGE = Path(__file__).parents[1]
+# The Python that decides what a GPU is given to run, and what counts as passing.
+_HASHED = (
+    *(f"_backends/{name}.py" for name in ("cuda", "cuda_calls", "cudnn", "layout", "miopen")),
+    *(f"_choice/{name}.py" for name in ("checks", "comparison", "measure")),
+    "_backends/vendor.py",
+    "_ops/vendor/call.py",
+)
 # Written by real runs of `.ci/gpu`, and never by hand.
 SHIPPED = Path(__file__).with_name("shipped")
 
@@ -28,19 +35,17 @@ Key = dict[str, str]
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """One candidate's part in a trial. Times are in seconds."""
+    """How a candidate did in a trial, or a kernel in its check. Only the first has times."""
 
     failure: str = ""  # continues "it ..."
     refused: bool = False  # the failure is a library's own clean no, and so no fault
     error: float | None = None  # the worst array's, relative to its largest element
-    infer: float = 0.0
+    infer: float = 0.0  # in seconds, as is the next
     train: float = 0.0
 
-    def __post_init__(self) -> None:
-        timed = 0 < self.infer < math.inf and 0 < self.train < math.inf
-        measured = self.error is not None and 0 <= self.error < math.inf
-        if not isinstance(self.failure, str) or not (self.failure or (timed and measured)):
-            raise ValueError("a verdict needs a failure, or an error and times")
+    @property
+    def is_fault(self) -> bool:
+        return bool(self.failure) and not self.refused
 
     @property
     def seconds(self) -> float:
@@ -52,6 +57,19 @@ class Verdict:
 class Record:
     key: Key
     verdicts: dict[str, Verdict]  # by label
+    # The error of each launch of our kernels that has passed its check, by its description.
+    checked: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """Raises `ValueError` or `TypeError` on what only a damaged file could hold."""
+        passed = [verdict for verdict in self.verdicts.values() if verdict.failure == ""]
+        errors: list[Any] = [*self.checked.values(), *(verdict.error for verdict in passed)]
+        if not (
+            all(isinstance(verdict.failure, str) for verdict in self.verdicts.values())
+            and all(0 < time < math.inf for v in passed for time in (v.infer, v.train))
+            and all(0 <= error < math.inf for error in errors)
+        ):
+            raise ValueError("a verdict needs a failure, or an error and times")
 
     def ranked(self, candidates: Iterable[Backend]) -> list[Backend]:
         """Those that passed, fastest first."""
@@ -71,6 +89,7 @@ class Record:
             else:
                 times = f"{1e3 * v.infer:8.3f}  {1e3 * v.train:8.3f}"
                 lines.append(f"    {label:{width}}  {v.error:7.1e}  {times}")
+        lines += [f"    checked {text}: error {e:.1e}" for text, e in self.checked.items()]
         return "\n".join(lines)
 
 
@@ -87,7 +106,10 @@ def describe(case: Case) -> str:
 
 
 def key_of(case: Case, device: Any, candidates: Iterable[Backend]) -> Key:
-    """A record holds only where all of this is the same."""
+    """Returns what must be the same for a record to hold.
+
+    All the hosts of a distributed job must find the same record, so the driver is no part of it.
+    """
     return {
         "case": describe(case),
         "steps": str(case.steps),
@@ -109,10 +131,11 @@ def folder(chosen_only: bool = False) -> Path | None:
 def load(key: Key, labels: Iterable[str], own: Path | None) -> Record | None:
     """From the user's own folder, or else a shipped one. An unreadable record counts as none."""
     for place in filter(None, (own, SHIPPED)):
-        with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
+        with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
             stored = json.loads(_path(place, key).read_bytes())
             if stored["key"] == key:
-                return Record(key, {name: Verdict(**stored["verdicts"][name]) for name in labels})
+                verdicts = {name: Verdict(**stored["verdicts"][name]) for name in labels}
+                return Record(key, verdicts, stored["checked"])
     return None
 
 
@@ -161,9 +184,8 @@ def _path(place: Path, key: Key) -> Path:
 
 @functools.cache
 def _build() -> str:
-    """A hash of the sources that a trial runs, and so the same on every machine."""
-    digest = hashlib.sha256(getattr(native.module, "SOURCE_DIGEST", "").encode())
-    for layer in ("_backends", "_choice", "_core", "_ops"):
-        for path in sorted((_PACKAGE / layer).rglob("*.py")):
-            digest.update(path.read_bytes())
+    """Returns a hash of the GPU code's sources, which is the same on every machine."""
+    digest = hashlib.sha256(getattr(native.module, "GPU_SOURCE_DIGEST", "").encode())
+    for name in _HASHED:
+        digest.update((_PACKAGE / name).read_bytes())
     return digest.hexdigest()[:16]

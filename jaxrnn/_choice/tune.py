@@ -2,20 +2,22 @@
 
 import argparse
 import dataclasses
+import functools
 import itertools
-from typing import Any
 
 import jax.numpy as jnp
 
-from jaxrnn._choice import records, trials
-from jaxrnn._choice.choose import explain
-from jaxrnn._choice.settings import default_implementation
-from jaxrnn._choice.supervisor import Inconclusive
+from jaxrnn._backends import BACKENDS, REFERENCE
+from jaxrnn._choice import records, supervisor
+from jaxrnn._choice.first_use import TOTAL_SECONDS
+from jaxrnn._choice.records import Record
+from jaxrnn._choice.report import report
+from jaxrnn._choice.survey import survey
+from jaxrnn._choice.trial import coarse, winners
 from jaxrnn._core.arguments import check_precision
 from jaxrnn._core.arrays import FLOAT_TYPES
 from jaxrnn._core.backend import Case
 from jaxrnn._core.cell import CELLS
-from jaxrnn._core.devices import device_of
 from jaxrnn._core.weights import Sizes
 
 _WIDEST = 16_384
@@ -36,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--hidden-size", type=_size, nargs="+", metavar="H")
     add("--batch-size", type=_size, nargs="+", default=[32], metavar="B", help="default: 32")
+    add("--devices", type=_size, default=1, metavar="N", help="that share the batch; default: 1")
     add("--cell", nargs="+", choices=CELLS, default=["lstm"], help="default: lstm")
     types = [dtype.name for dtype in FLOAT_TYPES]
     add("--dtype", nargs="+", choices=types, default=["float32"], help="default: float32")
@@ -57,27 +60,54 @@ def cases_of(parser: argparse.ArgumentParser, given: argparse.Namespace) -> list
     ]
 
 
-def tune(cases: list[Case]) -> bool:
-    """Whether every trial came to an end and found no fault."""
-    device = device_of(())
-    with default_implementation(None):
-        return all([_tune(case, device) for case in dict.fromkeys(map(trials.coarse, cases))])  # noqa: C419
+def tune(cases: list[Case], devices: int) -> bool:
+    """Runs and prints the trials, and returns whether each came to an end and found no fault.
 
-
-def _tune(case: Case, device: Any) -> bool:
-    print(flush=True)
-    folder = records.folder()
+    This process never opens the GPU. In exclusive-process mode it would lock its own children out.
+    """
     try:
-        with records.taking_turns(folder, patience=trials.TOTAL_SECONDS):
-            record = trials.run(case, device)
-            stored = records.store(record, folder)
-    except Inconclusive as reason:
-        print(f"UNKNOWN: the trial of {records.describe(case)} {reason}", flush=True)
+        print(supervisor.ask(report), flush=True)
+    except supervisor.Inconclusive as reason:
+        print(f"UNKNOWN: the trials {reason}", flush=True)
         return False
-    print(dataclasses.replace(explain(case, ()), record=record), flush=True)
+    # Inside `shard_map` a call sees one device's batch, and so does a vendor under a mesh.
+    shards = [dataclasses.replace(case, batch=-(-case.batch // devices)) for case in cases]
+    work = dict.fromkeys([*((case, devices) for case in cases), *((case, 1) for case in shards)])
+    timed: dict[Case, Record] = {}
+    return all([_tune(case, count, timed) for case, count in work])  # noqa: C419
+
+
+def _tune(case: Case, devices: int, timed: dict[Case, Record]) -> bool:
+    """`timed` holds the records of this command so far, since several batches may share a trial."""
+    print(flush=True)
+    folder, backends = records.folder(), list(BACKENDS.values())
+    try:
+        trial, launches = supervisor.ask(functools.partial(survey, case, devices, backends))
+        with records.taking_turns(folder, patience=TOTAL_SECONDS):
+            if (record := timed.get(trial.case)) is None:
+                # Checks of other launches, as from a user's own programs, still hold.
+                earlier = trial.load(folder)
+                record = dataclasses.replace(
+                    trial.run(), checked=earlier.checked if earlier else {}
+                )
+            stored = records.store(record, folder)
+            entrants = [
+                BACKENDS[name] for name in dict.fromkeys(c.name for c in trial.candidates[1:])
+            ]
+            for backend in winners(case, record, entrants)[0]:
+                if backend.label in launches:
+                    record = trial.check(record, backend, launches[backend.label])
+                    stored = records.store(record, folder)
+    except supervisor.Inconclusive as reason:
+        print(f"UNKNOWN: the trial of {records.describe(coarse(case))} {reason}", flush=True)
+        return False
+    timed[trial.case] = record
+    fastest, reasons = winners(case, record, entrants)
+    print(f"fastest: {fastest[0].label if fastest else REFERENCE.label}")
+    print(*(f"  not {name}: {why}" for name, why in reasons.items()), record, sep="\n", flush=True)
     if not stored:
         print("  not stored: set JAXRNN_CACHE_DIR to a writable folder")
-    return all(verdict.refused or not verdict.failure for verdict in record.verdicts.values())
+    return not any(verdict.is_fault for verdict in record.verdicts.values())
 
 
 def _cases(parser: argparse.ArgumentParser, given: argparse.Namespace) -> list[Case]:

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import jax
 import numpy as np
@@ -107,6 +108,24 @@ class Backend(abc.ABC):
         raise NotImplementedError
 
 
+class Unchecked(Exception):
+    """A lowering came to a kernel that has not passed its check, and so must take the reference."""
+
+
+class Examiner(Protocol):
+    """Answers a lowering's questions about a call that was chosen by a trial.
+
+    Only a lowering knows a call's real kernels and its real batch, since it comes after every
+    derivative and every `vmap`.
+    """
+
+    def passes(self, backend: Backend, launches: Iterable[Any]) -> bool:
+        """Returns whether all these launches of the back end's kernels have passed on this GPU."""
+
+    def vendor_for(self, choice: "Choice", batch: int) -> Backend | None:
+        """Returns the chosen vendor with the algorithm for this batch, or None to pass it over."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     """The back end that a call is traced for, and then those that may stand in for it.
@@ -119,6 +138,7 @@ class Choice:
     backends: tuple[Backend, ...]
     named: bool = False  # nothing stands in for the first
     exportable: bool = False  # in `jaxrnn.export`, which allows our custom calls
+    examiner: Examiner | None = None  # if a trial had a part in the choice
 
     @property
     def best(self) -> Backend:
@@ -126,7 +146,19 @@ class Choice:
 
     def next_best(self) -> "Choice":
         """What serves the derivatives that a vendor lacks."""
-        return Choice(self.backends[1:], exportable=self.exportable)
+        return dataclasses.replace(self, backends=self.backends[1:], named=False)
+
+    def require(self, backend: Backend, launches: Iterable[Any]) -> None:
+        """Raises `Unchecked` unless these launches may run. A named back end's always may."""
+        if self.examiner and not self.named and not self.examiner.passes(backend, launches):
+            raise Unchecked
+
+    def lower(self, platform: str | None, context: Any, rule: Callable[[Backend], Any]) -> Any:
+        """Applies `rule` to the back end for a lowering, or else to the one that runs anywhere."""
+        try:
+            return rule(self.on(platform, context))
+        except Unchecked:
+            return rule(self.on(None, context))
 
     def on(self, platform: str | None, context: Any) -> Backend:
         """The back end for one lowering. Plain `jax.export.export` refuses custom calls."""

@@ -76,6 +76,18 @@ def device_count(context: Any) -> int:
     return getattr(context.module_context.axis_context, "num_devices", 1)
 
 
+def shard_shapes(shape: Sequence[int], devices: int) -> set[tuple[int, ...]]:
+    """Returns every shape that one device may be left with, if XLA may split any of these axes."""
+    if not shape:
+        return {()}
+    return {
+        (-(-shape[0] // parts), *rest)
+        for parts in range(1, devices + 1)
+        if devices % parts == 0
+        for rest in shard_shapes(shape[1:], devices // parts)
+    }
+
+
 def sharding_attributes(context: Any, rank: int) -> dict[str, Any]:
     """Tells XLA that the first `rank` axes may be sharded alike in all buffers, and no other.
 

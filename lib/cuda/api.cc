@@ -51,7 +51,7 @@ ffi::Error Api::Load() {
   JAXRNN_TRY(CheckVersion("the driver", Driver::version));
   JAXRNN_CUDA_FUNCTIONS(JAXRNN_FIND)
   JAXRNN_TRY(Nvrtc::Open(Driver::version));
-  versions = "driver " + SpellVersion(Driver::version) + ", NVRTC " + SpellVersion(Nvrtc::version);
+  versions = "NVRTC " + SpellVersion(Nvrtc::version);
   return ffi::Error::Success();
 }
 

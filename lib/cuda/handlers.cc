@@ -127,6 +127,12 @@ Registrations Handlers() {
 std::string Unavailable() { return WhyUnavailable<Api>(); }
 std::string Versions() { return VersionsOf<Api>(); }
 
+std::string DriverVersion() {
+  SharedLibrary library;
+  nvidia::Driver driver;
+  return driver.Open(library).success() ? nvidia::SpellVersion(driver.version) : "";
+}
+
 std::string Unsupported(int ordinal, const std::string& cell, const std::string& format,
                         int hidden) {
   return CheckFit(ordinal, cell, format, hidden).message();

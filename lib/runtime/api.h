@@ -2,7 +2,7 @@
 //
 //   Handle, Stream            the vendor's types
 //   kName, kNeeds             for messages: the library, and what must be installed
-//   Load()                    fills the table in, and `versions`, which names what it found
+//   Load()                    fills the table in, and `versions`, which names the library found
 //   Check(function, status)   turns a status into an error
 //   CreateHandle, SetStream
 //   Synchronize, CopyToHost   both wait for all the work on the stream
@@ -59,7 +59,8 @@ std::string WhyUnavailable() {
   return LoadApi(api).message();
 }
 
-// The libraries' versions, or nothing if they are unavailable.
+// The library's version, or nothing if it is unavailable. Records are stored under this, so it
+// leaves out the driver, in which the hosts of one job may differ.
 template <typename Api>
 std::string VersionsOf() {
   const Api* api = nullptr;

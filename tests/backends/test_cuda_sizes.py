@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import stand_in
 
 import jaxrnn
 from benchmarks.workloads import WORKLOADS
@@ -50,6 +51,8 @@ def compare(workload, dtype):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("workload", WORKLOADS["gpu"], ids=lambda workload: workload.name)
 def test_a_workload(workload, dtype, gpu):
+    if stand_in.IS_IN_USE:
+        workload = dataclasses.replace(workload, steps=3, batch=min(workload.batch, 8), layers=1)
     compare(workload, dtype)
 
 

@@ -5,11 +5,13 @@ import jax
 import numpy as np
 import oracle
 import pytest
+import stand_in
 from cases import assert_close, build, case, cast, random_like
 
 # Of 8 rows in each of 4 tiles for each team of two blocks, at 8 blocks on each of 150
 # multiprocessors. With more rows than that, every team takes several tiles and several jobs.
-MORE_THAN_ANY_GPU_HOLDS = 8 * 4 * 600
+# The stand-in runs one block on each of at most 132.
+MORE_THAN_THE_GPU_HOLDS = 8 * 4 * (66 if stand_in.IS_IN_USE else 600)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +31,7 @@ def test_several_tiles_and_jobs(plan, cell, hidden, blocks, batch, has_flags, gp
         gpu.needs_clusters()
     monkeypatch.setenv("JAXRNN_CUDA_PLAN", plan)
     gpu.pose_as(emulation.H100._replace(multiprocessors=blocks))
-    copies = 1 if gpu.fake else MORE_THAN_ANY_GPU_HOLDS // batch + 1
+    copies = 1 if gpu.fake else MORE_THAN_THE_GPU_HOLDS // batch + 1
     c = case(cell, batch=batch, steps=5, hidden=hidden)
     real, resets = np.random.default_rng(2).random((2, batch, 5)) < [[[0.8]], [[0.25]]]
     flags = (real, resets) if has_flags else (None, None)

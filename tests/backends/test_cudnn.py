@@ -90,10 +90,13 @@ def test_both_calls_use_the_first_algorithm_that_the_gpu_runs(refusals, algorith
         "unwritten dx",
     ],
 )
-def test_an_algorithm_that_goes_wrong_in_silence_is_passed_over(fault, fake):
+def test_an_algorithm_that_goes_wrong_in_silence_is_passed_over(fault, fake, capfd):
     fake[f"{fault} {PERSIST_STATIC}"] = 1
     assert_close(train("cudnn", FULL, "persist_static small_h"), expected("cudnn"))
     assert fake["forward algorithm"] == fake["backward algorithm"] == SMALL_H
+    # The fake's backward call refuses a wrong y, before the probe has compared anything.
+    warnings = capfd.readouterr().err.count("cuDNN's persist_static failed its probe")
+    assert warnings == (fault != "wrong y")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -115,17 +118,18 @@ def test_only_allows_any_algorithm_that_it_follows(fake):
 @pytest.mark.parametrize(
     "fault, lengths, reason",
     [
-        ("refuse backward", FULL, "NOT_SUPPORTED"),
-        ("fail late forward", FULL, "cuStreamSynchronize failed"),
-        ("wrong dw", FULL, r"dw differs from the standard algorithm's by 0\.2"),
-        ("wrong dw", RAGGED, "rows that end early"),
+        ("refuse backward", FULL, "refuses.*NOT_SUPPORTED"),
+        ("fail late forward", FULL, "failed its probe.*cuStreamSynchronize failed"),
+        ("wrong dw", FULL, r"failed its probe.*dw differs from the standard algorithm's by 0\.2"),
+        ("wrong dw", RAGGED, "refuses.*rows that end early"),
     ],
 )
 def test_only_forbids_the_fall_back(fault, lengths, reason, fake):
     fake[f"{fault} {PERSIST_STATIC}"] = 1
     train("cudnn", lengths, "persist_static")  # which remembers its fall back
-    with pytest.raises(ERRORS, match=f"refuses.*{reason}"):
+    with pytest.raises(ERRORS, match=reason) as error:
         train("cudnn", lengths, "persist_static only")
+    assert ("refuses" in str(error.value)) == reason.startswith("refuses")  # as a trial reads it
 
 
 def test_ragged_rows_use_the_standard_algorithm(fake):

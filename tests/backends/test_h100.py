@@ -1,4 +1,4 @@
-"""What XLA's GPU compiler makes of the benchmark's jobs. Only `make h100` runs these."""
+"""What XLA's GPU compiler makes of the benchmark's jobs. Only `make stand-in-gpu` runs these."""
 
 import collections
 import functools

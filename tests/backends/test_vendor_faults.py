@@ -18,7 +18,7 @@ import jaxrnn
 
 CASE = case("gru")
 TITLES = {"cudnn": "cuDNN", "miopen": "MIOpen"}
-VERSIONS = {"cudnn": "driver 13.0, cuDNN 9.19.0", "miopen": "MIOpen 3.3.0"}
+VERSIONS = {"cudnn": "cuDNN 9.19.0", "miopen": "MIOpen 3.3.0"}
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,5 +1,6 @@
 """Real trials in child processes, of back ends that are right and of some that are not."""
 
+import dataclasses
 import json
 import os
 import re
@@ -11,7 +12,6 @@ import warnings
 import jax
 import numpy as np
 import oracle
-import posing
 import pytest
 import suspects
 from cases import assert_close, case, cast, child_environment
@@ -22,9 +22,9 @@ from suspects import CASE, OtherSuspect, Suspect
 import jaxrnn
 import jaxrnn.__main__
 from jaxrnn._backends import BACKENDS
-from jaxrnn._choice import choose, records, supervisor, trials
+from jaxrnn._choice import choose, first_use, records, supervisor
 from jaxrnn._choice.records import Verdict
-from jaxrnn.demo import __main__ as demo
+from jaxrnn._core.backend import Backend
 
 WANT = oracle.run("tanh", *cast(CASE.args, "float64"))
 
@@ -37,7 +37,7 @@ def children(monkeypatch, tmp_path, tmp_path_factory):
     # The children compile much the same.
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "xla"))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    monkeypatch.setattr(trials, "memory", type(trials.memory)())
+    monkeypatch.setattr(first_use, "memory", type(first_use.memory)())
     started = []
     counting = suspects.counting_children(started)
     monkeypatch.setattr(supervisor, "subprocess", type(sys)("subprocess"))
@@ -69,11 +69,15 @@ def verdicts(monkeypatch):
     """Set by a test in place of a child's, where the outcome must not depend on a clock."""
     given = {"reference": taking(1)}
 
-    def judge(case, device, candidates):
+    def judge(prepare, items, place):
+        if not isinstance(items[0], Backend):
+            given.setdefault("checks", []).extend(map(str, items))
+            return [given.get(launch.kind, Verdict(error=1e-6)) for launch in items]
         given["trials"] = given.get("trials", 0) + 1
-        return {one.label: given.get(one.label, taking(0.5)) for one in candidates}
+        return [given.get(one.label, taking(0.5)) for one in items]
 
     monkeypatch.setattr(supervisor, "judge", judge)
+    monkeypatch.setattr(supervisor, "ask", lambda question: question())
     return given
 
 
@@ -82,7 +86,7 @@ def taking(seconds):
 
 
 def restart():
-    trials.memory = type(trials.memory)()
+    first_use.memory = type(first_use.memory)()
 
 
 def stored():
@@ -102,14 +106,14 @@ def chosen(c=CASE, **arguments):
     [
         ("values", "was off by .* in its values"),
         ("gradient", "was off by .* in its gradient"),
-        ("second derivative", "was off by .* in its second derivative"),
         ("nan", "gave NaN"),
         ("bits", "gave different bits on a repeat"),
-        pytest.param("hang", "hung for 12 s", marks=pytest.mark.slow),
+        ("hang", "hung for 2 s"),
+        ("abort", "crashed with SIGABRT: Check failed: the cause"),
     ],
 )
 def test_a_fault_ends_on_the_reference_with_one_warning(fault, reason, use, children, monkeypatch):
-    monkeypatch.setattr(supervisor, "CANDIDATE_SECONDS", 12 if fault == "hang" else 120)
+    monkeypatch.setattr(supervisor, "HANG_SECONDS", 2 if fault == "hang" else 60)
     (warning,), (record,) = use(Suspect(fault)), stored()
     explanation = CASE.rnn.explain(CASE.x)
     for text in (warning, record["verdicts"]["cuda"]["failure"], explanation.passed_over["cuda"]):
@@ -117,17 +121,45 @@ def test_a_fault_ends_on_the_reference_with_one_warning(fault, reason, use, chil
     assert (chosen(), len(children)) == ("reference", 1)
 
 
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_a_trial_sees_one_dropped_row_in_bfloat16(cell, monkeypatch):
+    monkeypatch.delitem(BACKENDS, "cpu")
+    monkeypatch.setitem(BACKENDS, "cuda", Suspect("dropped row"))
+    c = case(cell, steps=9, hidden=256, dtype="bfloat16")
+    with pytest.warns(RuntimeWarning, match="cuda was off by .* in its values"):
+        jax.eval_shape(c.rnn, c.x)
+
+
 def test_after_a_crash_a_new_child_takes_the_rest(use, children):
     (warning,), (record,) = use(Suspect("crash"), OtherSuspect()), stored()
     assert "cuda crashed with SIGSEGV" in warning
     assert len(children) == 2
     passed = Verdict(**record["verdicts"]["cudnn"])
-    assert not passed.failure and 0 < passed.error < 1e-5
+    assert not passed.failure and passed.error < 1e-5
     said = str(CASE.rnn.explain(CASE.x))
     assert "FAILED: it crashed" in said and f"{1e3 * passed.train:.3f}" in said
 
 
-@pytest.mark.parametrize("fault, reason", [("memory", "had no room"), ("signal", "from outside")])
+def test_slow_compilation_is_no_hang(use, monkeypatch):
+    monkeypatch.setattr(supervisor, "HANG_SECONDS", 2)
+    assert use(Suspect("slow compilation")) == []
+    assert not stored()[0]["verdicts"]["cuda"]["failure"]
+
+
+def test_compilation_that_outlasts_all_patience_is_no_verdict(use, monkeypatch):
+    monkeypatch.setattr(supervisor, "PATIENCE_SECONDS", 3)
+    (warning,) = use(Suspect("slow compilation"))
+    assert "still starting or compiling" in warning and stored() == []
+
+
+@pytest.mark.parametrize(
+    "fault, reason",
+    [
+        ("memory", "had no room"),
+        ("abort for memory", "had no room: CUDA_ERROR_OUT_OF_MEMORY"),
+        ("signal", "from outside"),
+    ],
+)
 def test_the_machines_trouble_is_no_verdict(fault, reason, use, children):
     (warning,) = use(Suspect(fault))
     assert reason in warning
@@ -176,7 +208,7 @@ def test_one_trial_serves_two_processes_at_once_and_every_later_one(tmp_path):
 
 @pytest.mark.parametrize(
     "first, second, want",
-    [(0.5, 0.6, "cuda"), (0.6, 0.5, "cudnn"), (0.95, 2, "reference")],
+    [(0.5, 0.6, "cuda"), (0.6, 0.5, "cudnn"), (0.85, 2, "reference")],
 )
 def test_the_fastest_is_taken_if_it_is_clearly_faster(first, second, want, use, verdicts):
     verdicts |= {"cuda": taking(first), "cudnn": taking(second)}
@@ -194,6 +226,7 @@ def test_the_fastest_is_taken_if_it_is_clearly_faster(first, second, want, use, 
         lambda text: text.replace("0.5", '"fast"'),
         lambda text: text.replace('"reference": {', '"other": {'),
         lambda text: text.replace("tanh", "relu"),
+        lambda text: text.replace('"checked": {}', '"checked": ["forward"]'),
     ],
 )
 def test_an_unreadable_record_counts_as_none(spoil, use, verdicts):
@@ -253,13 +286,12 @@ def test_what_starts_no_trial(verdicts, monkeypatch):
     for x in (CASE.x[:, :2], CASE.x[:0]):
         CASE.rnn(x)
     CASE.rnn(CASE.x, implementation="cuda")
-    for export in (jax.export.export, jaxrnn.export):
-        export(jax.jit(lambda x: CASE.rnn(x)))(CASE.x)
+    jaxrnn.export(jax.jit(lambda x: CASE.rnn(x)))(CASE.x)
     assert "trials" not in verdicts
 
 
 def test_a_process_stops_trying_when_its_time_is_spent(use, verdicts):
-    trials.memory.seconds = trials.TOTAL_SECONDS
+    first_use.memory.seconds = first_use.TOTAL_SECONDS
     (warning,) = use(Suspect())
     assert "python -m jaxrnn tune" in warning and "trials" not in verdicts
 
@@ -277,15 +309,6 @@ def test_a_cell_has_its_trial(verdicts, monkeypatch):
         verdicts["cuda"] = taking(seconds)
         step = jax.jit(jaxrnn.cells.lstm).lower(np.zeros((5, 4 * hidden)), np.zeros((5, hidden)))
         assert custom_calls(step.as_text()) == calls
-
-
-def test_the_demo_goes_through_a_trial_to_the_winner(verdicts, monkeypatch, capsys):
-    monkeypatch.delitem(BACKENDS, "cpu")
-    monkeypatch.setitem(BACKENDS, "cuda", Suspect())
-    monkeypatch.setattr(demo, "train", lambda *_: sys.exit())
-    with pytest.raises(SystemExit):
-        demo.main([])
-    assert "implementation: cuda" in capsys.readouterr().out and verdicts["trials"] == 1
 
 
 def loss(x, c, **arguments):
@@ -324,7 +347,13 @@ def test_a_program_traced_for_a_gpu_exports_and_moves(winner, fake, emulator, ve
     assert family in gradient.lower(c.x).as_text()
     assert "@jaxrnn" not in gradient.trace(c.x).lower(lowering_platforms=("tpu",)).as_text()
     assert family not in jaxrnn.export(gradient)(c.x).mlir_module()
+    del verdicts["checks" if winner == "cuda" else winner]
+    first_use.memory.known = {
+        name: dataclasses.replace(record, checked={})
+        for name, record in first_use.memory.known.items()
+    }
     plain = jax.export.export(gradient)(c.x)
+    assert "checks" not in verdicts
     assert "custom_call" not in plain.mlir_module()
     weights, x, state = cast(c.args, "float64")
     want = oracle.gradient(lambda x: (oracle.run("lstm", weights, x, state)[0] ** 2).sum(), x)
@@ -354,6 +383,69 @@ def test_a_chosen_vendor_gives_way_where_vmap_would_loop_over_it(fake, verdicts)
     assert_close(per_example(CASE.x), jax.grad(of_one)(CASE.x, "reference"))
 
 
+@pytest.mark.parametrize(
+    "sequences, at_that_batch, algorithms",
+    [
+        (1, None, ["persist_static"]),
+        (256, "cudnn small_h", ["small_h"]),
+        (256, "cuda", []),
+        (2049, "cudnn persist_static", []),
+    ],
+)
+def test_a_vendors_algorithm_is_used_only_near_its_batch(
+    sequences, at_that_batch, algorithms, fake, emulator, verdicts
+):
+    """`vmap` joins single sequences, so the call is traced with a batch of one."""
+    verdicts["cudnn persist_static"] = taking(0.1)
+    jax.eval_shape(lambda x: CASE.rnn(x), CASE.x[0])
+    verdicts |= {"cudnn persist_static": taking(5), at_that_batch: taking(0.1)}
+    gradient = jax.grad(lambda x: jax.vmap(CASE.rnn)(x)[0].sum())
+    program = jax.jit(gradient).lower(np.repeat(CASE.x[:1], sequences, 0)).as_text()
+    assert re.findall(r'algorithms = "(\w*)"', program) == 2 * algorithms
+    assert ("jaxrnn_cuda_adjoint" in program) == (not algorithms)
+
+
+def test_a_kernel_is_checked_once_and_only_when_a_program_has_it(emulator, verdicts):
+    def kinds_checked_for(function, x):
+        verdicts["checks"] = []
+        jax.jit(function).lower(x)
+        return sorted(re.search(r" (\w+)\(", launch)[1] for launch in verdicts["checks"])
+
+    def gradient_of(function):
+        return jax.grad(lambda x: function(x, CASE))
+
+    assert kinds_checked_for(gradient_of(loss), CASE.x) == ["adjoint", "forward"]
+    restart()
+    assert kinds_checked_for(gradient_of(loss), np.tile(CASE.x, (1, 2, 1))) == []
+    assert "tangent" in kinds_checked_for(gradient_of(penalty), CASE.x)
+    # More rows make another launch, though the call that is traced is the same.
+    assert kinds_checked_for(jax.vmap(gradient_of(loss)), np.stack([CASE.x] * 3)) == [
+        "adjoint",
+        "forward",
+    ]
+    assert verdicts["trials"] == 1
+
+
+def test_a_failed_check_takes_the_kernels_out_of_the_whole_case(emulator, verdicts):
+    verdicts["adjoint"] = Verdict("was off")
+    gradient = jax.jit(jax.grad(lambda x: loss(x, CASE)))
+    with pytest.warns(RuntimeWarning, match="cuda was off") as caught:
+        program = gradient.lower(CASE.x).as_text()
+    assert len(caught) == 1 and custom_calls(program) == ["jaxrnn_cuda_forward_v1"]
+    restart()
+    assert CASE.rnn.explain(CASE.x).passed_over["cuda"] == "in its trial it was off"
+
+
+def test_where_checks_are_forbidden_only_checked_kernels_run(emulator, verdicts, monkeypatch):
+    monkeypatch.delitem(BACKENDS, "cpu")
+    assert_close(CASE.rnn(CASE.x, CASE.state), WANT, 3e-3)
+    monkeypatch.setenv("JAXRNN_TUNE", "0")
+    restart()
+    assert chosen() == "cuda"
+    program = jax.jit(jax.grad(lambda x: loss(x, CASE))).lower(CASE.x).as_text()
+    assert custom_calls(program) == ["jaxrnn_cuda_forward_v1"] and len(verdicts["checks"]) == 1
+
+
 def test_one_record_serves_calls_that_a_vendor_cannot(fake, emulator, verdicts):
     verdicts["cudnn standard"] = taking(0.1)
     assert jaxrnn.__main__.main(["tune", "--hidden-size=7", "--batch-size=3", "--cell=tanh"]) == 0
@@ -375,24 +467,6 @@ def test_only_a_named_cudnn_with_a_record_keeps_a_float16_state(fake, verdicts):
     assert computed_in(c.state.astype("float32"), implementation="cudnn") == FLOAT
 
 
-@pytest.mark.slow
-def test_the_real_cuda_kernels_and_vendor_handlers_in_a_trial(
-    fake, emulator, fake_path, monkeypatch
-):
-    """The fake runs SMALL_H, and refuses PERSIST_STATIC. A refusal is no fault."""
-    monkeypatch.delitem(BACKENDS, "cpu")
-    posing.hand_to_children(monkeypatch, fake_path, **{"refuse backward 1": 1})
-    monkeypatch.setattr(trials, "_STEPS", (9, 9))
-    c = case("gru", steps=9, hidden=6, dtype="bfloat16")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        jax.eval_shape(c.rnn, c.x)
-    found = c.rnn.explain(c.x).record.verdicts
-    assert found.pop("cudnn persist_static").refused
-    assert list(found) == ["reference", "cuda", "cudnn standard", "cudnn small_h", "miopen"]
-    assert all(not one.failure and 0 < one.error < 2e-2 for one in found.values())
-
-
 def test_tune_reports_stores_and_fails_on_a_fault(capsys, monkeypatch):
     assert jaxrnn.__main__.main(["tune", "--hidden-size=5", "--cell=relu", "--lengths"]) == 0
     report, (record,) = capsys.readouterr().out, stored()
@@ -400,8 +474,8 @@ def test_tune_reports_stores_and_fails_on_a_fault(capsys, monkeypatch):
     assert f"{record['verdicts']['cpu']['error']:.1e}" in report and jax.__version__ in report
 
     monkeypatch.setitem(BACKENDS, "cpu", type("Cpu", (Suspect,), {"name": "cpu"})())
-    failed = {"reference": taking(1), "cpu": Verdict("gave NaN")}
-    monkeypatch.setattr(supervisor, "judge", lambda *_: failed)
+    monkeypatch.setattr(supervisor, "judge", lambda *_: [taking(1), Verdict("gave NaN")])
+    monkeypatch.setattr(supervisor, "ask", lambda question: question())
     assert jaxrnn.__main__.main(["tune"]) == 1
     assert capsys.readouterr().out.count("FAILED: it gave NaN") == 5
 

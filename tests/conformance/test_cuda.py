@@ -1,6 +1,7 @@
 from typing import ClassVar
 
 import pytest
+import stand_in
 
 from conformance.backend import CELL_VARIANTS
 from conformance.programs import THREE_SWEEPS
@@ -24,3 +25,4 @@ class TestCudaOnTheEmulator(Cuda):
 @pytest.mark.gpu
 class TestCudaOnAGpu(Cuda):
     platform = "cuda"
+    long_sequence = (TestCudaOnTheEmulator if stand_in.IS_IN_USE else Cuda).long_sequence

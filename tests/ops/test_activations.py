@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import stand_in
 from cases import assert_close, cast
 from fakes import ERRORS, on_cudnn, reaching
 from jax.sharding import AxisType, NamedSharding
@@ -176,6 +177,8 @@ def test_pieces(vendor, monkeypatch):
 
 @on_cudnn
 def test_more_elements_than_cudnn_takes(vendor):
+    if vendor.fake is None and stand_in.IS_IN_USE:
+        pytest.skip("the stand-in's cuDNN would take minutes over every element")
     size, ends = 2**31 + 3, [0, 2**30 - 1, 2**30, 2**31 - 1, 2**31, 2**31 + 2]
     x = np.frombuffer(mmap.mmap(-1, 2 * size), np.float16)  # pages cost nothing until touched
     x[ends] = values = np.arange(1, 7) / 4

@@ -73,10 +73,10 @@ def test_links_lead_somewhere():
 
 
 def test_the_paths_and_make_targets_exist():
-    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     folders = "jaxrnn|lib|tests|benchmarks|docs|\\.ci"
     for page, text in PAGES.items():
-        for path in re.findall(rf"(?<![\w./-])(?:{folders})/[\w./]*\w", text):
+        for path in re.findall(rf"(?<![\w./-])(?:{folders})/[\w./-]*\w", text):
             assert (ROOT / path).exists(), f"{page} names {path}"
-        for target in re.findall(r"(?:^|`)make (\w+)", text, re.MULTILINE):
+        for target in re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE):
             assert target in targets, f"{page} names `make {target}`"

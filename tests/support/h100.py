@@ -1,31 +1,14 @@
-"""Compiles for H100s with XLA's own GPU compiler, which needs JAX's CUDA plugin but no GPU.
+"""Compiles for the stand-in's four H100s, with NVIDIA's real compilers, and reads the programs.
 
 Nothing can run, so nothing is autotuned: on a GPU, cuBLAS may take a product that is Triton's here.
 """
 
-import functools
 import math
 import re
 from typing import NamedTuple
 
 import jax
-from jax.experimental import topologies
 
-# XLA's GpuTargetConfigProto, for the SXM model.
-_TARGET = """
-    platform_name: "CUDA"  device_description_str: "NVIDIA H100"
-    dnn_version_info { major: 9 minor: 12 }
-    gpu_device_info {
-        cuda_compute_capability { major: 9 }
-        core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-        threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-        block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-        registers_per_block_limit: 65536  registers_per_core_limit: 65536
-        shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-        shared_memory_per_core: 233472  l2_cache_size: 52428800
-        device_memory_size: 85000000000  memory_bandwidth: 3350000000000
-    }
-"""
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*?)\)(.*)", re.M)
 _NO_WORK = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
 
@@ -56,22 +39,15 @@ class Launch(NamedTuple):
     factors: list[Array]  # of a product, as they are multiplied
 
 
-@functools.cache
-def mesh(count):
-    topology = topologies.get_topology_desc(
-        platform="cuda", target_config=_TARGET, topology=f"1x1x{count}"
-    )
-    return jax.sharding.Mesh(topology.devices, ("batch",))
-
-
 def compiled(function, network, x, devices=1):
     """For shapes alone. `x` is time-major, and its batch is spread over the devices."""
+    mesh = jax.sharding.Mesh(jax.devices("cuda")[:devices], ("batch",))
 
     def placed(array, *spec):
-        return array.update(sharding=jax.NamedSharding(mesh(devices), jax.P(*spec)))
+        return array.update(sharding=jax.NamedSharding(mesh, jax.P(*spec)))
 
     arguments = jax.tree.map(placed, network), placed(x, None, "batch")
-    return jax.jit(function).lower(*arguments).compile()
+    return jax.jit(function).lower(*arguments).compile({"xla_gpu_autotune_level": 0})
 
 
 def opcodes(program):

@@ -19,11 +19,20 @@ from jaxrnn._backends import BACKENDS, Cpu
 CASE = case("tanh", steps=9)
 
 
-def _noise(y):
-    def draw():
-        return np.random.default_rng().uniform(-1e-6, 1e-6, y.shape).astype(y.dtype)
+def _while_running(y, function):
+    """Returns an array like `y` of what `function` returns, or of zeros, in each run."""
 
-    return jax.pure_callback(draw, jax.ShapeDtypeStruct(y.shape, y.dtype))
+    def fill():
+        return np.full(y.shape, function() or 0, y.dtype)
+
+    return jax.pure_callback(fill, jax.ShapeDtypeStruct(y.shape, y.dtype))
+
+
+def _abort(cause):
+    """Ends as a C++ library does, with a long stack trace after the cause."""
+    frames = (f"    @ 0x{n:012x} frame_{n}()" for n in range(100))
+    print(cause, *frames, sep="\n", file=sys.stderr, flush=True)
+    os.abort()
 
 
 def _moving(y):
@@ -35,12 +44,14 @@ FAULTS = {
     "none": lambda y: y,
     "values": lambda y: y.at[-1, -1, -1].add(0.1),
     "gradient": lambda y: y + 0.1 * _moving(y),
-    "second derivative": lambda y: y + 0.1 * _moving(y) ** 2,
     "nan": lambda y: y.at[-1, -1, -1].set(jnp.nan),
-    "bits": lambda y: y + _noise(y),
+    "bits": lambda y: y + _while_running(y, lambda: np.random.default_rng().uniform(0, 1e-6)),
     "crash": lambda y: os.kill(os.getpid(), signal.SIGSEGV),
     "signal": lambda y: os.kill(os.getpid(), signal.SIGTERM),
-    "hang": lambda y: time.sleep(1000),
+    "hang": lambda y: y + _while_running(y, lambda: time.sleep(1000)),
+    "slow compilation": lambda y: time.sleep(4) or y,
+    "abort": lambda y: _abort("Check failed: the cause"),
+    "abort for memory": lambda y: _abort("CUDA_ERROR_OUT_OF_MEMORY"),
     "memory": lambda y: y + np.ones(2**50).sum(),
 }
 
@@ -56,6 +67,10 @@ class Suspect(Cpu):
         return self.version
 
     def run_network(self, choice, stack):
+        if self.fault == "dropped row":
+            ((weights,),) = stack.layers
+            weights = dataclasses.replace(weights, w_hh=weights.w_hh.at[13].set(0))
+            return super().run_network(choice, dataclasses.replace(stack, layers=((weights,),)))
         y, state = super().run_network(choice, stack)
         return FAULTS[self.fault](y), state
 

@@ -148,7 +148,9 @@ def _choose_aliases(context: Any, *operands: Any, call: Step) -> Any:
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, call: Step) -> Any:
-    return call.choice.on(platform, context).lower_step(call, platform, context, *operands)
+    return call.choice.lower(
+        platform, context, lambda backend: backend.lower_step(call, platform, context, *operands)
+    )
 
 
 step_p = new_primitive("jaxrnn_step", _result_types)

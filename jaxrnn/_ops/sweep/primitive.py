@@ -27,6 +27,7 @@ import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
 from jaxrnn._core.arrays import Arrays, cast
+from jaxrnn._core.backend import Backend
 from jaxrnn._core.mesh import vary_alike
 from jaxrnn._ops.primitive import (
     COTANGENT,
@@ -143,9 +144,11 @@ def _result_types(*operands: Any, call: Sweep) -> list[Any]:
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, call: Sweep) -> Any:
-    backend = call.choice.on(platform, context)
-    sweep = dataclasses.replace(call, factor_type=backend.factor_type)
-    return backend.lower_sweep(sweep, platform, context, *operands)
+    def on(backend: Backend) -> Any:
+        sweep = dataclasses.replace(call, factor_type=backend.factor_type)
+        return backend.lower_sweep(sweep, platform, context, *operands)
+
+    return call.choice.lower(platform, context, on)
 
 
 sweep_p = new_primitive("jaxrnn_sweep", _result_types)

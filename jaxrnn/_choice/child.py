@@ -1,0 +1,101 @@
+"""The main program of a trial's child process. `supervisor.py` is the other side.
+
+The child is given a function and a list of items. For each item it calls the function, which
+returns an attempt; sends `READY`; makes the attempt; and sends what that returns. Only what goes
+wrong between those two messages is held against the item.
+"""
+
+import math
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+
+from jaxrnn._core import native
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+READY = "ready"
+_SETTINGS = {
+    "jax_debug_infs": False,
+    "jax_debug_nans": False,  # the padding of a trial's data is NaN on purpose
+    "jax_disable_jit": False,
+    "jax_numpy_dtype_promotion": "standard",
+    "jax_numpy_rank_promotion": "allow",
+    "jax_transfer_guard": "allow",
+}
+
+
+class Hung(NamedTuple):
+    """The message that a program has run for too long."""
+
+    seconds: float
+
+
+class Raised(NamedTuple):
+    """The message that an attempt raised an exception."""
+
+    text: str
+
+
+class Watchdog:
+    """Reports a program that runs for too long, not counting the time in which it compiles.
+
+    It counts its own ticks rather than reading a clock, so that a process which was suspended, or
+    a machine which slept, does not seem to have hung.
+    """
+
+    _TICK_SECONDS = 0.25
+
+    def __init__(self, report: Callable[[Hung], None], seconds: float) -> None:
+        self._report, self._seconds = report, seconds
+        self._run: object | None = None  # stands for the run that is being watched
+        threading.Thread(target=self._keep_watch, daemon=True).start()
+
+    def watch(self, run: Callable[[], Any]) -> Any:
+        """Runs a compiled program, waits for its results and returns them."""
+        self._run = object()
+        try:
+            return jax.block_until_ready(run())
+        finally:
+            self._run = None
+
+    def _keep_watch(self) -> None:
+        seen, ticks = None, 0
+        while ticks * self._TICK_SECONDS < self._seconds:
+            time.sleep(self._TICK_SECONDS)
+            run = self._run
+            is_loading = native.module is not None and native.module.cuda_is_loading()
+            ticks = ticks + (not is_loading) if run is not None and run is seen else 0
+            seen = run
+        self._report(Hung(self._seconds))
+
+
+Attempt = Callable[[Watchdog], Any]
+
+
+def main(connection: "Connection") -> None:
+    prepare, items, platform, hang_seconds, lifetime = connection.recv()
+    signal.alarm(math.ceil(lifetime))  # in case the parent dies while a kernel hangs
+    # The user's environment may have made JAX or Python stricter. That must not fail a candidate.
+    warnings.simplefilter("ignore")
+    for name, value in _SETTINGS.items():
+        jax.config.update(name, value)
+    # A GPU that cannot be opened fails here, before any item could be blamed.
+    if platform is not None:
+        jax.config.update("jax_default_device", jax.local_devices(backend=platform)[0])
+
+    watchdog = Watchdog(connection.send, hang_seconds)
+    for item in items:
+        attempt = prepare(item)
+        connection.send(READY)
+        try:
+            outcome = attempt(watchdog)
+        except Exception as error:
+            outcome = Raised(f"{type(error).__name__}: {error}")
+        connection.send(outcome)
