@@ -87,6 +87,15 @@ void Deliver(const std::string& name, const Rnn& rnn, Vector values, void* memor
   if (!ledger["unwritten" + which]) Write(values, rnn.net.type, memory);
 }
 
+// Under the setting "runs nothing" all results are zeros, on which every algorithm agrees.
+int WriteZeros(const Net& net, const Data& data, void* sequence, void* h, void* c) {
+  const size_t row_bytes = data.lengths.size() * SizeOf(net.type);
+  std::memset(sequence, 0, data.steps * data.width * row_bytes);
+  if (h) std::memset(h, 0, net.passes() * net.output * row_bytes);
+  if (c && net.cell == kLstm) std::memset(c, 0, net.passes() * net.hidden * row_bytes);
+  return kOk;
+}
+
 DESCRIPTOR(cudnn, Dropout, Dropout)
 DESCRIPTOR(cudnn, Tensor, Tensor)
 DESCRIPTOR(cudnn, RNNData, Data)
@@ -227,7 +236,7 @@ EXPORT int cudnnRNNForward(Handle* handle, Rnn* rnn, int training, const int* de
                 training, workspace_bytes, workspace));
   if (net.cell == kLstm) PASS_ON(CheckState(net, *x_desc, *c_desc, net.hidden));
   REQUIRE(!training || (reserve && reserve_bytes >= ReserveBytes(*rnn, *x_desc)), kBadParam);
-  if (ledger["runs nothing"]) return kOk;
+  if (ledger["runs nothing"]) return WriteZeros(net, *y_desc, y, hy, cy);
   const Signals inputs = ReadSignals(net, *x_desc, x, hx, cx);
   const Tape tape(net, x_desc->steps, x_desc->lengths, Read(w, net.weights(), net.type), inputs);
   Deliver("y", *rnn, tape.out.sequence, y);
@@ -251,7 +260,7 @@ EXPORT int cudnnRNNBackwardData_v8(Handle* handle, Rnn* rnn, const int* device_l
   PASS_ON(Begin("backward", *handle, *rnn, device_lengths, *x_desc, *y_desc, *h_desc, weight_bytes,
                 true, workspace_bytes, workspace));
   if (net.cell == kLstm) PASS_ON(CheckState(net, *x_desc, *c_desc, net.hidden));
-  if (ledger["runs nothing"]) return kOk;
+  if (ledger["runs nothing"]) return WriteZeros(net, *x_desc, dx, dhx, dcx);
   Record record;
   PASS_ON(ReadReserve(*rnn, *x_desc, reserve, reserve_bytes, record));
   const Signals given = ReadSignals(net, *y_desc, y, hx, cx);

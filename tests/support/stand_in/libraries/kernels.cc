@@ -23,7 +23,8 @@ struct CUmod_st {
 
 struct CUfunc_st {
   CUcontext context = nullptr;
-  std::optional<emulator::Kernel> ours;
+  bool is_ours = false;
+  std::optional<emulator::Kernel> emulated;
   // A translated kernel, and the size of each parameter, ended by a zero.
   void (*run)(const void* const* parameters, const stand_in::Dimensions*) = nullptr;
   const int* parameter_bytes = nullptr;
@@ -79,8 +80,8 @@ int ClusterOf(const CUlaunchConfig& config) {
   return size ? size->clusterDim.x : 0;
 }
 
-CUresult LaunchOurs(const CUlaunchConfig& config, const CUfunc_st& function, void* arguments) {
-  const emulator::Kernel& kernel = *function.ours;
+CUresult Emulate(const CUlaunchConfig& config, const CUfunc_st& function, void* arguments) {
+  const emulator::Kernel& kernel = *function.emulated;
   emulator::Launch launch{kernel.entry,
                           arguments,
                           int(config.gridDimX),
@@ -94,7 +95,7 @@ CUresult LaunchOurs(const CUlaunchConfig& config, const CUfunc_st& function, voi
     fake::Lock lock(fake::mutex);
     const bool is_at_home = function.context == CurrentContext() && fake::Enqueue(config.hStream);
     if (!is_at_home || !kernel.Accepts(launch)) return CUDA_ERROR_INVALID_VALUE;
-    launch.seed = ++fake::ledger["our launches"];
+    launch.seed = fake::ledger["our launches"];
   }
   const char* constants = std::strstr(kernel.source, "constexpr");
   Log("launches " + std::to_string(launch.blocks) + " blocks of " +
@@ -154,9 +155,10 @@ EXPORT CUresult cuModuleUnload(CUmodule module) {
 EXPORT CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   CUfunc_st& found = *(*function = new CUfunc_st);
   found.context = CurrentContext();
+  found.is_ours = std::strcmp(name, "jaxrnn_kernel") == 0;
   if (!module->library) return CUDA_SUCCESS;
-  if (Find<void*>(module, "jaxrnn_threads")) {
-    found.ours.emplace(module->library);
+  if (found.is_ours) {
+    found.emulated.emplace(module->library);
     return Find<void*>(module, name) ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
   }
   found.run = Find<decltype(found.run)>(module, std::string("run_") + name);
@@ -191,10 +193,10 @@ EXPORT CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, C
 EXPORT CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
     if (value > Setting("shared bytes")) return CUDA_ERROR_INVALID_VALUE;
-    if (function->ours) function->ours->allowed_shared_bytes = value;
+    if (function->emulated) function->emulated->allowed_shared_bytes = value;
   }
-  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED && function->ours) {
-    function->ours->allows_large_clusters = value;
+  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED && function->emulated) {
+    function->emulated->allows_large_clusters = value;
   }
   return CUDA_SUCCESS;
 }
@@ -202,8 +204,9 @@ EXPORT CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute att
 EXPORT CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction function, int,
                                                             size_t shared_bytes) {
   fake::Lock lock(fake::mutex);
-  *blocks =
-      function->ours ? function->ours->BlocksAtOnce(shared_bytes) / Setting("multiprocessors") : 1;
+  *blocks = function->emulated
+                ? function->emulated->BlocksAtOnce(shared_bytes) / Setting("multiprocessors")
+                : 1;
   return CUDA_SUCCESS;
 }
 
@@ -216,7 +219,8 @@ EXPORT CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction function,
                                              const CUlaunchConfig* config) {
   fake::Lock lock(fake::mutex);
   const int size = ClusterOf(*config);
-  if (function->ours && !function->ours->AllowsCluster(size)) return CUDA_ERROR_INVALID_VALUE;
+  if (function->emulated && !function->emulated->AllowsCluster(size))
+    return CUDA_ERROR_INVALID_VALUE;
   int blocks = 0;
   cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, function, 0, config->sharedMemBytes);
   *clusters = blocks * Setting("multiprocessors") / size;
@@ -233,7 +237,8 @@ EXPORT CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned gr
 
 EXPORT CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function,
                                  void** parameters, void** extra) {
-  if (function->ours) return LaunchOurs(*config, *function, parameters[0]);
+  if (fake::Lock lock(fake::mutex); function->is_ours) ++fake::ledger["our launches"];
+  if (function->emulated) return Emulate(*config, *function, parameters[0]);
   return cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ,
                         config->blockDimX, config->blockDimY, config->blockDimZ,
                         config->sharedMemBytes, config->hStream, parameters, extra);
