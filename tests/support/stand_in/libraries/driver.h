@@ -40,7 +40,11 @@ CUcontext CurrentContext();
 // Returns the number by which the machine knows a device, whichever devices the process can see.
 int PhysicalNumber(CUdevice device);
 
-// Returns every allocation on a device.
+// Between these two calls a module's variable counts as an allocation on the current device.
+void AddAllocation(CUdeviceptr address, size_t bytes);
+void RemoveAllocation(CUdeviceptr address);
+
+// Returns every allocation on a device, the largest first, since the emulator searches in order.
 std::vector<emulator::Region> MemoryOf(CUdevice device);
 
 // Runs the work now, or adds it to the graph that the stream is being captured into.

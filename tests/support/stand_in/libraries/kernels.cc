@@ -19,6 +19,7 @@
 
 struct CUmod_st {
   void* library = nullptr;
+  std::vector<CUdeviceptr> variables;  // those that XLA has asked for
 };
 
 struct CUfunc_st {
@@ -147,6 +148,7 @@ EXPORT CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned
 }
 
 EXPORT CUresult cuModuleUnload(CUmodule module) {
+  for (CUdeviceptr variable : module->variables) RemoveAllocation(variable);
   if (module->library) dlclose(module->library);
   delete module;
   return CUDA_SUCCESS;
@@ -177,6 +179,8 @@ EXPORT CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t* bytes, CUmodule 
   if (!size) return CUDA_ERROR_NOT_FOUND;
   if (bytes) *bytes = *size;
   *address = Find<CUdeviceptr>(module, std::string("variable_") + name);
+  module->variables.push_back(*address);
+  AddAllocation(*address, *size);
   return CUDA_SUCCESS;
 }
 

@@ -1,6 +1,7 @@
 // The stand-in's device memory, and the copies to and from it.
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -34,12 +35,23 @@ CUresult Take(size_t bytes) {
 
 }  // namespace
 
+void AddAllocation(CUdeviceptr address, size_t bytes) {
+  fake::Lock lock(fake::mutex);
+  allocations[address] = {bytes, CurrentContext() ? CurrentContext()->device : 0};
+}
+
+void RemoveAllocation(CUdeviceptr address) {
+  fake::Lock lock(fake::mutex);
+  allocations.erase(address);
+}
+
 std::vector<emulator::Region> MemoryOf(CUdevice device) {
   fake::Lock lock(fake::mutex);
   std::vector<emulator::Region> regions;
   for (const auto& [address, allocation] : allocations) {
     if (allocation.device == device) regions.push_back({At(address), allocation.bytes, true});
   }
+  std::sort(regions.begin(), regions.end(), [](auto a, auto b) { return a.bytes > b.bytes; });
   return regions;
 }
 
@@ -79,15 +91,13 @@ EXPORT CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t, 
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
-  fake::Lock lock(fake::mutex);
   *address = reinterpret_cast<CUdeviceptr>(memory);
-  allocations[*address] = {bytes, CurrentContext() ? CurrentContext()->device : 0};
+  AddAllocation(*address, bytes);
   return CUDA_SUCCESS;
 }
 
 EXPORT CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
-  fake::Lock lock(fake::mutex);
-  allocations.erase(address);
+  RemoveAllocation(address);
   return munmap(At(address), bytes) == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -137,13 +147,10 @@ EXPORT CUresult cuPointerGetAttribute(void* answer, CUpointer_attribute attribut
   auto found = allocations.upper_bound(address);
   const bool is_allocated =
       found != allocations.begin() && (--found, address < found->first + found->second.bytes);
-  if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
-    // The variables of a module lie outside every allocation.
-    *static_cast<int*>(answer) = is_allocated ? found->second.device : 0;
-    return CUDA_SUCCESS;
-  }
-  *static_cast<int*>(answer) = CU_MEMORYTYPE_DEVICE;
-  return is_allocated ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  if (!is_allocated) return CUDA_ERROR_INVALID_VALUE;
+  const bool asks_device = attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+  *static_cast<int*>(answer) = asks_device ? found->second.device : int{CU_MEMORYTYPE_DEVICE};
+  return CUDA_SUCCESS;
 }
 
 EXPORT CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
