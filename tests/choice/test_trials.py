@@ -436,6 +436,18 @@ def test_a_failed_check_takes_the_kernels_out_of_the_whole_case(emulator, verdic
     assert CASE.rnn.explain(CASE.x).passed_over["cuda"] == "in its trial it was off"
 
 
+def test_the_reference_stands_in_for_a_failed_kernel_on_a_sharded_batch(emulator, verdicts):
+    verdicts["adjoint"] = Verdict("was off")
+    c = case("lstm", batch=4, steps=9)
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "data"), jax.P("data"))
+    gradient = jax.jit(jax.grad(lambda x: loss(x, c, precision="highest")), in_shardings=rows)
+    with pytest.warns(RuntimeWarning, match="cuda was off"):
+        got = gradient(c.x)
+    assert_close(got, jax.grad(loss)(c.x, c, implementation="reference"))
+    # XLA may leave a device one, two or all four of the groups that the batch is cut into.
+    assert [launch.count("groups=") for launch in verdicts["checks"]] == [0, 1, 1] * 2
+
+
 def test_where_checks_are_forbidden_only_checked_kernels_run(emulator, verdicts, monkeypatch):
     monkeypatch.delitem(BACKENDS, "cpu")
     assert_close(CASE.rnn(CASE.x, CASE.state), WANT, 3e-3)
