@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
+from jax.extend.core.primitives import convert_element_type_p
 from jax.interpreters import mlir
 
 Tree = TypeVar("Tree")
@@ -100,3 +101,15 @@ def sharding_attributes(context: Any, rank: int) -> dict[str, Any]:
         "sdy.sharding_rule": mlir.ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}>"),
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(rank)}),
     }
+
+
+def as_type(array: jax.Array, aval: Any) -> jax.Array:
+    """Gives an array the whole of a type: its dtype, weakness and mesh axes."""
+    own = jax.typeof(array)
+    if (own.dtype, own.weak_type) != (aval.dtype, aval.weak_type):
+        params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
+        array = convert_element_type_p.bind(array, **params)
+    if aval.sharding.mesh.explicit_axes and own.sharding != aval.sharding:
+        array = jax.sharding.reshard(array, aval.sharding)
+    missing = aval.manual_axis_type.varying - own.manual_axis_type.varying
+    return lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
