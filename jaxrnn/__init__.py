@@ -5,7 +5,7 @@ from jaxrnn._choice.settings import default_implementation
 from jaxrnn._core.errors import UnsupportedError
 from jaxrnn._core.weights import Weights
 from jaxrnn._fuse.explanation import explain
-from jaxrnn._fuse.fusion import fuse, scan
+from jaxrnn._fuse.fusion import fuse, fusing, scan
 from jaxrnn._network.export import export
 from jaxrnn._network.networks import GRU, LSTM, SimpleRNN
 
@@ -22,6 +22,7 @@ __all__ = [
     "explain",
     "export",
     "fuse",
+    "fusing",
     "interop",
     "scan",
 ]

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxrnn._core.arrays import as_float_type
 from jaxrnn._core.optional import needs_extra
 from jaxrnn._frameworks.layer import Draw, Layer, input_size_of
-from jaxrnn._fuse.fusion import fuse
+from jaxrnn._fuse.fusion import announcing, fusing
+from jaxrnn._fuse.routes import Route
 from jaxrnn._network import networks
 
 with needs_extra("haiku"):
@@ -128,58 +129,52 @@ def dynamic_unroll(
     return_all_states: bool = False,
     unroll: int = 1,
 ) -> tuple[Any, Any]:
-    """`hk.dynamic_unroll`, with the same arguments, parameters and results, under `fuse`.
-
-    A core that changes Haiku's state, as with `hk.set_state`, runs Haiku's loop as it is.
-    """
+    """`hk.dynamic_unroll` under `fuse`, with the same arguments, parameters and results."""
     settings = time_major, reverse, return_all_states, unroll
-    run = functools.partial(hk.dynamic_unroll, core, input_sequence, initial_state, *settings)
-    if not _is_in_transform():
-        return fuse(run)()
-    if hk.running_init() or (hk.get_current_state() and _changes_state(run)):
-        return run()
-    # Haiku keeps its random keys in Python, so they have to leave the trace as results.
-    results, keys = fuse(lambda: (run(), hk.maybe_get_rng_sequence_state()))()
-    if keys is not None:
-        hk.replace_rng_sequence_state(keys)
-    return results
+    with fusing():
+        return hk.dynamic_unroll(core, input_sequence, initial_state, *settings)
 
 
 def static_unroll(
     core: Any, input_sequence: Any, initial_state: Any, time_major: bool = True
 ) -> tuple[Any, Any]:
-    """`hk.static_unroll`, with the same arguments, parameters and results.
+    """`hk.static_unroll` under `fuse`, with the same arguments, parameters and results.
 
-    A module whose steps are all alike runs as in `dynamic_unroll`, and so is traced only once.
-    Haiku unrolls any other core: a function, or one whose state changes its shape or type.
+    A core that is made only of Haiku's own modules and JAX's own functions runs as in
+    `dynamic_unroll`. Haiku unrolls any other, since its Python may do something else at each step.
     """
     arguments = core, input_sequence, initial_state, time_major
-    if isinstance(core, hk.Module) and not hk.running_init():
-        try:
-            hk.eval_shape(lambda: hk.dynamic_unroll(*arguments))
-        except Exception:  # no scan can run it; or it is at fault, and will say so again
-            pass
-        else:
-            return dynamic_unroll(*arguments)
-    return hk.static_unroll(*arguments)
+    if reason := _why_no_scan(arguments):
+        with announcing(Route("scan", f"Haiku unrolls it in Python: {reason}")):
+            jax.lax.iota(jnp.int32, 1)  # an equation for `explain` to find, since there is no loop
+    with fusing():
+        return (hk.static_unroll if reason else hk.dynamic_unroll)(*arguments)
 
 
-def _is_in_transform() -> bool:
+def _why_no_scan(arguments: tuple[Any, ...]) -> str | None:
+    if not isinstance(arguments[0], hk.Module) or not _is_built_in(arguments[0]):
+        return "its core has code that is not Haiku's own. Use `dynamic_unroll` to fuse it"
+    if hk.running_init():
+        return "`init` is running"
     try:
-        hk.running_init()
-    except ValueError:
+        with fusing(False):  # Haiku undoes whatever this trial does
+            hk.eval_shape(lambda: hk.dynamic_unroll(*arguments))
+    except (TypeError, ValueError):  # or the call is at fault, and Haiku will say so again
+        return "its state changes its shape or type"
+    return None
+
+
+def _is_built_in(part: Any) -> bool:
+    """Returns whether a core, and anything that it holds, runs only Haiku's or JAX's code."""
+    if isinstance(part, list | tuple | dict):
+        return all(map(_is_built_in, part.values() if isinstance(part, dict) else part))
+    if not callable(part):
+        return True
+    definition = type(part) if isinstance(part, hk.Module) else getattr(part, "func", part)
+    library = (getattr(definition, "__module__", None) or "").partition(".")[0]
+    # A class or function that another function defines may close over the user's code.
+    if library not in ("haiku", "jax") or "<locals>" in getattr(definition, "__qualname__", ""):
         return False
-    return True
-
-
-def _changes_state(run: Callable[[], Any]) -> bool:
-    """Haiku undoes whatever this trial does."""
-    written = []
-
-    def note(next_setter: Callable[..., Any], value: Any, context: Any) -> Any:
-        written.append(context.full_name)
-        return next_setter(value)
-
-    with hk.custom_setter(note):
-        hk.eval_shape(run)
-    return bool(written)
+    if isinstance(part, functools.partial):
+        return _is_built_in([part.args, part.keywords])
+    return library == "jax" or _is_built_in(vars(part))

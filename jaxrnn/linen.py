@@ -1,10 +1,8 @@
 """Layers for Flax linen, and drop-ins for its `RNN` and `Bidirectional`."""
 
-import contextlib
 import dataclasses
-import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -13,8 +11,7 @@ import jax.numpy as jnp
 from jaxrnn._core.arrays import as_float_type
 from jaxrnn._core.cell import Activation
 from jaxrnn._core.optional import needs_extra
-from jaxrnn._frameworks import flax_cells
-from jaxrnn._frameworks.flax_cells import Dense, FlaxCell, Unmapped, require
+from jaxrnn._frameworks.initialisers import orthogonal
 from jaxrnn._frameworks.layer import Draw, Layer, input_size_of
 from jaxrnn._fuse.fusion import fuse
 from jaxrnn._network import networks
@@ -62,7 +59,7 @@ class _Layer(nn.Module):
     dtype: Any = None
     param_dtype: Any = jnp.float32
     kernel_init: Callable[..., Any] = nn.initializers.lecun_normal()
-    recurrent_kernel_init: Callable[..., Any] = flax_cells.orthogonal
+    recurrent_kernel_init: Callable[..., Any] = orthogonal
     bias_init: Callable[..., Any] = nn.initializers.zeros_init()
     reverse: bool = False
     activation: str | Activation = "tanh"
@@ -146,68 +143,18 @@ class SimpleRNN(_Layer):
     _network_class = networks.SimpleRNN
 
 
-# Each cell's dense layers for the input, and for the state. A "+" marks those with a bias.
-_LSTM_LAYERS = ("ii if ig io", "hi+ hf+ hg+ ho+")
-_DENSE_LAYERS: dict[type, tuple[str, str]] = {
-    nn.LSTMCell: _LSTM_LAYERS,
-    nn.OptimizedLSTMCell: _LSTM_LAYERS,
-    nn.GRUCell: ("ir+ iz+ in+", "hr hz hn+"),
-    nn.SimpleCell: ("i+", "h"),
-}
-_VARIABLE_SETTINGS = ("variable_axes", "variable_broadcast", "variable_carry")
+def _fused_call(module_class: type[nn.Module]) -> Any:
+    """Flax wraps each method of a subclass again, and an interceptor must see a call only once."""
+    return fuse(inspect.unwrap(module_class.__call__))
 
 
 class RNN(nn.RNN):
-    """`flax.linen.RNN`, with the same arguments and parameters, on jaxrnn's kernels.
+    """`flax.linen.RNN` under `fuse`, with the same arguments, parameters and results."""
 
-    `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` and `SimpleCell` with their default activations, or
-    `SimpleCell` with ReLU, run as networks. Their outputs beyond `seq_lengths` are zeros, and an
-    empty row keeps its carry. Anything else runs Flax's own loop under `fuse`.
-    """
-
-    @functools.wraps(nn.RNN.__call__, assigned=(), updated=())
-    def __call__(self, inputs: jax.Array, *, init_key: Any = None, **arguments: Any) -> Any:
-        """As `flax.linen.RNN`'s call."""
-
-        def make_carry(shape: tuple[int, ...]) -> Any:
-            key = jax.random.key(0) if init_key is None else init_key
-            return self.cell.initialize_carry(key, shape)
-
-        with contextlib.suppress(Unmapped):
-            return flax_cells.unroll(self, _cell_in(self), make_carry, inputs, **arguments)
-        call = inspect.unwrap(nn.RNN.__call__)  # this call has been intercepted and captured
-        # Nothing that `fuse` traces may stay in a module: not a variable, nor what `setup` makes.
-        if _are_default(self, *_VARIABLE_SETTINGS) and not self.is_mutable_collection("params"):
-            dir(self.cell)  # runs its `setup`
-            call = fuse(call)
-        return call(self, inputs, init_key=init_key, **arguments)
+    __call__ = _fused_call(nn.RNN)
 
 
 class Bidirectional(nn.Bidirectional):
-    """`flax.linen.Bidirectional`. It uses the kernels if its halves are this module's `RNN`."""
+    """`flax.linen.Bidirectional` under `fuse`, with the same arguments, parameters and results."""
 
-
-def _are_default(rnn: RNN, *settings: str) -> bool:
-    fields = (field for field in dataclasses.fields(nn.RNN) if field.name in settings)
-    return all(getattr(rnn, field.name) == field.default for field in fields)
-
-
-def _cell_in(rnn: RNN) -> FlaxCell:
-    """Only if its parameters are exactly those that Flax is known to read."""
-    cell = rnn.cell
-    require(type(cell) in _DENSE_LAYERS and _are_default(rnn, *_VARIABLE_SETTINGS, "split_rngs"))
-    require(not rnn.is_initializing())  # Flax's loop makes the parameters
-    # An interceptor can make a cell do anything. Flax has no public way to ask for them; should
-    # this name move, `fuse` serves every call.
-    require(not getattr(nn.module, "_global_interceptor_stack", True))
-    unread = dict(nn.meta.unbox(cell.variables.get("params", {})))
-
-    def dense(name: str) -> Dense:
-        layer = unread.pop(name.rstrip("+"), None)
-        wanted = {"kernel", "bias"} if name.endswith("+") else {"kernel"}
-        require(isinstance(layer, Mapping) and layer.keys() == wanted)
-        return Dense(layer["kernel"], layer.get("bias"))
-
-    from_x, from_h = (list(map(dense, names.split())) for names in _DENSE_LAYERS[type(cell)])
-    require(not unread)
-    return FlaxCell(cell, cell.features, cell.dtype, from_x, from_h)
+    __call__ = _fused_call(nn.Bidirectional)

@@ -1,7 +1,5 @@
 """Layers for Flax NNX, and drop-ins for its `RNN` and `Bidirectional`."""
 
-import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,15 +8,13 @@ import jax.numpy as jnp
 
 from jaxrnn._core.arrays import as_float_type
 from jaxrnn._core.optional import needs_extra
-from jaxrnn._frameworks import flax_cells
-from jaxrnn._frameworks.flax_cells import Dense, FlaxCell, Unmapped, require
+from jaxrnn._frameworks.initialisers import orthogonal
 from jaxrnn._frameworks.layer import Draw, Layer
 from jaxrnn._fuse.fusion import fuse
 from jaxrnn._network import networks
 
 with needs_extra("flax"):
     from flax import nnx
-    from flax.nnx.nn import dtypes
 
 __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 
@@ -60,7 +56,7 @@ class _Layer(nnx.Module):
         dtype: Any = None,
         param_dtype: Any = jnp.float32,
         kernel_init: Callable[..., Any] = _KERNEL_INIT,
-        recurrent_kernel_init: Callable[..., Any] = flax_cells.orthogonal,
+        recurrent_kernel_init: Callable[..., Any] = orthogonal,
         bias_init: Callable[..., Any] = nnx.initializers.zeros,
         rngs: nnx.Rngs,
         **options: Any,
@@ -158,74 +154,13 @@ class SimpleRNN(_Layer):
     _network_class = networks.SimpleRNN
 
 
-# Each cell's dense layers for the input, and for the state.
-_FUSED = (["dense_i"], ["dense_h"])
-_DENSE_LAYERS: dict[type, tuple[list[str], list[str]]] = {
-    nnx.LSTMCell: (["ii", "if_", "ig", "io"], ["hi", "hf", "hg", "ho"]),
-    nnx.OptimizedLSTMCell: _FUSED,
-    nnx.GRUCell: _FUSED,
-    nnx.SimpleCell: _FUSED,
-}
-
-
 class RNN(nnx.RNN):
-    """`flax.nnx.RNN`, with the same arguments and state, on jaxrnn's kernels.
+    """`flax.nnx.RNN` under `fuse`, with the same arguments, state and results."""
 
-    `LSTMCell`, `OptimizedLSTMCell`, `GRUCell` and `SimpleCell` with their default activations, or
-    `SimpleCell` with ReLU, run as networks. Their outputs beyond `seq_lengths` are zeros, and an
-    empty row keeps its carry. Anything else runs Flax's own loop under `fuse`.
-    """
-
-    @functools.wraps(nnx.RNN.__call__, assigned=(), updated=())
-    def __call__(self, inputs: jax.Array, *, rngs: Any = None, **arguments: Any) -> Any:
-        """As `flax.nnx.RNN`'s call."""
-
-        def make_carry(shape: tuple[int, ...]) -> Any:
-            stream = rngs.carry.fork() if isinstance(rngs, nnx.Rngs) else rngs
-            return self.cell.initialize_carry(shape, self.rngs if stream is None else stream)
-
-        with contextlib.suppress(Unmapped):
-            return flax_cells.unroll(self, _cell_in(self), make_carry, inputs, **arguments)
-        return fuse(nnx.RNN.__call__)(self, inputs, rngs=rngs, **arguments)
+    __call__ = fuse(nnx.RNN.__call__)
 
 
 class Bidirectional(nnx.Bidirectional):
-    """`flax.nnx.Bidirectional`. It uses the kernels if its halves are this module's `RNN`."""
+    """`flax.nnx.Bidirectional` under `fuse`, with the same arguments, state and results."""
 
-
-def _cell_in(rnn: RNN) -> FlaxCell:
-    """Only if it holds exactly the layers that Flax is known to call."""
-    cell: Any = rnn.cell
-    is_shared = all(axis in (None, nnx.Carry) for axis in rnn.state_axes.values())
-    require(type(cell) in _DENSE_LAYERS and is_shared)
-    names = _DENSE_LAYERS[type(cell)]
-    layers = _held(cell)
-    require(layers.keys() == {*names[0], *names[1]} and all(map(_is_plain_linear, layers.values())))
-    dtype, *others = {layer.dtype for layer in layers.values()}
-    require(not others)
-
-    def dense(layer: nnx.Linear) -> Dense:
-        return Dense(layer.kernel[...], None if layer.bias is None else layer.bias[...])
-
-    from_x, from_h = ([dense(layers[name]) for name in side] for side in names)
-    return FlaxCell(cell, cell.hidden_features, dtype, from_x, from_h)
-
-
-def _held(module: nnx.Module) -> dict[str, Any]:
-    """Its own modules and variables, but for its random keys."""
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if isinstance(value, nnx.Module | nnx.Variable) and name != "rngs"
-    }
-
-
-def _is_plain_linear(layer: Any) -> bool:
-    return (
-        type(layer) is nnx.Linear
-        and _held(layer).keys() == ({"kernel", "bias"} if layer.use_bias else {"kernel"})
-        and layer.dot_general is jax.lax.dot_general
-        and layer.promote_dtype is dtypes.promote_dtype
-        and layer.precision is None
-        and getattr(layer, "preferred_element_type", None) is None
-    )
+    __call__ = fuse(nnx.Bidirectional.__call__)

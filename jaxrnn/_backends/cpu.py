@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,7 +22,9 @@ from jaxrnn._core.dispatch import report_work
 from jaxrnn._core.mesh import device_count
 from jaxrnn._core.stack import Results, Stack
 from jaxrnn._core.weights import variants
-from jaxrnn._ops.loop.body import Loop, Unfusable
+from jaxrnn._ops.loop import fission, totals
+from jaxrnn._ops.loop.body import Loop, reason_for
+from jaxrnn._ops.loop.graph import Op
 from jaxrnn._ops.loop.planning import plan
 from jaxrnn._ops.primitive import TANGENT, NamedFunction
 from jaxrnn._ops.step.primitive import Step
@@ -69,21 +71,39 @@ class Cpu(SweepBackend):
 
     def lower_loop(self, loop: Loop, platform: str | None, context: Any, *operands: Any) -> Any:
         try:
-            split, translation = plan(loop)
+            return mlir.lower_fun(_faster_form(loop, device_count(context)), True)(
+                context, *operands
+            )
         except Exception as error:  # a derivative, or a `vmap`, may need what the loop did not
-            if not isinstance(error, Unfusable):
-                warnings.warn(
-                    f"jaxrnn left a loop to XLA, after {error!r}", RuntimeWarning, stacklevel=1
-                )
-            return mlir.lower_fun(loop.as_scan, True)(context, *operands)
-        kernel = functools.partial(general_kernel.run, translation, device_count(context))
-        return mlir.lower_fun(functools.partial(split.run, kernel), True)(context, *operands)
+            reason_for(error)
+        return mlir.lower_fun(loop.as_scan, True)(context, *operands)
 
     def lower_step(self, step: Step, platform: str | None, context: Any, *operands: Any) -> Any:
         return step.lower_to("jaxrnn", context, *operands)
 
 
 _as_scan = functools.partial(scans.run, unroll=1, hoists=False)
+
+
+def _faster_form(loop: Loop, devices: int) -> Callable[..., list[Any]]:
+    """Raises `Unfusable` if XLA's own loop is best."""
+    if not (sums := totals.find(loop)).rest.loop.states:
+        return functools.partial(sums.run, fission.in_jax)
+    sums, split, translation = plan(loop)
+    kernel = functools.partial(general_kernel.run, translation, devices)
+    return functools.partial(sums.run, functools.partial(split.around, kernel))
+
+
+def why_no_kernel(op: Op) -> str | None:
+    """Returns why the lowerings above will leave a sweep or a loop to XLA, if they will."""
+    if isinstance(sweep := op.params.get("call"), Sweep):
+        is_plain = not sweep.choice.named and _is_faster_in_jax(sweep, sweep.named(op.inputs)[0])
+        return "one step of one row is faster in plain JAX" if is_plain else None
+    try:
+        _faster_form(op.params["loop"], devices=1)
+    except Exception as error:
+        return reason_for(error)
+    return None
 
 
 def _is_faster_in_jax(sweep: Sweep, primals: dict[str, Any]) -> bool:

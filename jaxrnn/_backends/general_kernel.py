@@ -11,10 +11,11 @@ from jax import lax
 
 from jaxrnn._backends.custom_call import positional_call
 from jaxrnn._core import native
+from jaxrnn._core.arrays import widened_type
 from jaxrnn._core.dispatch import report_work
 from jaxrnn._core.mesh import explicit_mesh, run_on_auto_axes
 from jaxrnn._ops.loop import graph
-from jaxrnn._ops.loop.fission import Part
+from jaxrnn._ops.loop.body import Part
 from jaxrnn._ops.loop.planning import kernel_time
 from jaxrnn._ops.loop.translation import Buffer, Translation
 
@@ -29,7 +30,12 @@ def run(translation: Translation, devices: int, part: Part, operands: list[Any])
     known = dict(zip(loop.arguments, operands, strict=True))
     arrays = graph.evaluate(loop.ops, known, [buffer.value for buffer in translation.operands])
     types = [loop.stacked(b.value) if b.has_time else b.value.aval for b in translation.results]
-    call = functools.partial(_call, translation, devices, loop.length)
+    dtypes = [v.dtype for v in loop.results] + [widened_type(v.dtype) for v in part.terms]
+
+    def call(*arrays: Any) -> list[Any]:
+        results = _call(translation, devices, loop.length, *arrays)
+        return [array.astype(dtype) for array, dtype in zip(results, dtypes, strict=True)]
+
     if (mesh := explicit_mesh(types)) is not None:
         return run_on_auto_axes(mesh, [t.sharding.spec for t in types], call, *arrays)
     varying = (tuple(sorted(t.manual_axis_type.varying)) for t in types)
@@ -41,7 +47,7 @@ def _call(translation: Translation, devices: int, steps: Any, *arrays: Any) -> l
     groups, rows = tuple(translation.groups.values()), math.prod(translation.rows.values())
     shared = (1,) * len(groups)
     numbers = jnp.asarray(
-        np.array(translation.numbers, translation.dtype).reshape(*shared, 1, 1, -1)
+        np.array(translation.code.numbers, translation.dtype).reshape(*shared, 1, 1, -1)
     )
     operands = [report_work(numbers, kernel_time(translation) * steps)]
     operands += map(functools.partial(_packed, translation), translation.operands, arrays)
@@ -126,4 +132,4 @@ def _unpacked(translation: Translation, buffer: Buffer, array: jax.Array) -> jax
     array = array.transpose(np.argsort(_order(translation, buffer)))
     array = array.sum([1 + axis for axis in buffer.summed]) if buffer.summed else array
     shape = (steps, *buffer.value.shape) if buffer.has_time else buffer.value.shape
-    return array.reshape(shape).astype(buffer.value.dtype)
+    return array.reshape(shape)

@@ -16,7 +16,7 @@ from jaxrnn._core.devices import GPU_PLATFORMS
 from jaxrnn._core.mesh import placed_alike
 from jaxrnn._core.stack import Results, Stack
 from jaxrnn._ops.activation import formulas as activation
-from jaxrnn._ops.loop import fission
+from jaxrnn._ops.loop import fission, totals
 from jaxrnn._ops.loop.body import Loop
 from jaxrnn._ops.step import formulas
 from jaxrnn._ops.step.primitive import Step
@@ -65,7 +65,7 @@ class Reference(SweepBackend):
         if platform != "cpu":
             if loop.unroll == 1 and not jax.export.is_symbolic_dim(loop.length):
                 loop = loop.replace(unroll=self.gpu_unroll)
-            run = functools.partial(fission.around_products(loop).run, fission.as_scan)
+            run = functools.partial(totals.find(loop).run, fission.around_products)
         return mlir.lower_fun(run, True)(context, *operands)
 
     def lower_step(self, step: Step, platform: str | None, context: Any, *operands: Any) -> Any:

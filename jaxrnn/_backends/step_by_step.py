@@ -14,6 +14,8 @@ from jaxrnn._core.flags import RESET, SKIP, where_flagged
 from jaxrnn._core.mesh import vary_alike
 from jaxrnn._core.stack import Results, Stack, State
 from jaxrnn._ops.loop import graph, operations, primitive
+from jaxrnn._ops.loop.body import Loop
+from jaxrnn._ops.loop.normalising import normalised
 
 
 def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
@@ -33,8 +35,18 @@ def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
 
 
 def as_loop(choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
-    """As `fuse` would run that scan."""
-    return primitive.with_loops(functools.partial(as_scan, stack, reverse, given), choice)
+    """Runs that scan as `fuse` would."""
+    run = functools.partial(as_scan, stack, reverse, given)
+    closed, shapes = jax.make_jaxpr(run, return_shape=True)()
+    traced = graph.read(closed)
+    arrays: graph.Environment = {}
+    for op in traced.ops:
+        apply = op.apply
+        if op.name == "scan" and not op.equation.effects:
+            apply = functools.partial(primitive.bind, normalised(Loop.of_scan(op.params)), choice)
+        arrays.update(zip(op.outputs, apply(*graph.evaluate((), arrays, op.inputs)), strict=True))
+    results = graph.evaluate((), arrays, traced.outputs)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def beyond_general_kernel(case: Case) -> str | None:

@@ -12,6 +12,7 @@ from jaxrnn._backends import BACKENDS
 # All are part of `jit`'s key. The first holds a one-tuple inside `default_implementation`.
 _default = jax.make_user_context(None)
 exporting = jax.make_user_context(False)
+is_fusing = jax.make_user_context(False)
 notes = jax.make_user_context(None)  # while `explain` traces, where it collects the choices
 
 

@@ -5,16 +5,14 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from jaxrnn._fuse.recognition.relu import is_relu
-from jaxrnn._fuse.recognition.views import scalar
 from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.graph import Value
 
 
 def token(jaxpr: Any) -> Any:
-    """One object for all jaxprs that are written alike, under the settings now in force."""
+    """Returns one object for all jaxprs that are written alike, under the settings now in force."""
     fingerprint = _fingerprint(jaxpr)
     return jaxpr if fingerprint is None else _nothing.trace(fingerprint).jaxpr
 
@@ -26,19 +24,19 @@ def _nothing(fingerprint: Hashable) -> None:
 
 
 def _fingerprint(jaxpr: Any) -> Hashable | None:
-    """None for one that holds an array or a function, which cannot be compared."""
+    """Returns None for one that holds an array or a function, which cannot be compared."""
     body = graph.inlined(graph.read(jaxpr))
     made = [*body.inputs, *(value for op in body.ops for value in op.outputs)]
     read = [*(value for op in body.ops for value in op.inputs), *body.outputs]
     names: dict[Value, Hashable] = {value: n for n, value in enumerate(made)}
     for value in read:
         if value not in names:
-            if (number := scalar(value)) is None:
+            if (number := graph.scalar(value)) is None:
                 return None
             names[value] = value.aval, number.tobytes()
     ops = []
     for op in body.ops:
-        is_opaque = any(map(callable, op.params.values())) or any(jaxprs_in_params(op.params))
+        is_opaque = any(map(callable, op.params.values())) or op.jaxprs
         if is_opaque and not is_relu(op):
             return None
         params = () if is_opaque else tuple(op.params.items())

@@ -1,69 +1,85 @@
-"""`fuse` and `scan`: each scan in a jaxpr, at any depth, gives way to a faster equivalent."""
+"""`fusing`, `fuse` and `scan`: catch each scan as `lax.scan` binds it, and run it a faster way."""
 
+import contextlib
 import functools
-import operator
+import inspect
+import logging
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, no_effects
 from jax.extend.core.primitives import scan_p
 
+from jaxrnn._choice import settings
+from jaxrnn._core.arguments import check_flag
 from jaxrnn._core.errors import UnsupportedError
+from jaxrnn._core.mesh import as_type
+from jaxrnn._core.sources import users_line
 from jaxrnn._fuse.fingerprint import token
-from jaxrnn._fuse.routes import route
-from jaxrnn._fuse.tracing import trace
+from jaxrnn._fuse.recognition.relu import is_relu
+from jaxrnn._fuse.routes import Route, route
+from jaxrnn._ops.loop import graph
+from jaxrnn._ops.loop.body import Loop, reason_for
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-# The name of a `jit` that stands for a scan starts with this, and ends with its route's.
-PREFIX = "fused "
-# Their jaxprs are ordinary JAX programs, unlike a Pallas kernel's.
-CONTAINERS = {
-    *("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"),
-    *("scan", "while", "cond", "shard_map"),
-}
+_LAX_SCAN = inspect.unwrap(lax.scan).__code__
+_OUR_LAYERS = ("jaxrnn._ops.", "jaxrnn._backends.", "jaxrnn._choice.")
+_logger = logging.getLogger("jaxrnn")
+# JAX keeps the jaxpr of a step that it has traced, and compiles once for each. So must we.
+_routes: weakref.WeakKeyDictionary[Any, dict[Any, Route]] = weakref.WeakKeyDictionary()
+wrappers: weakref.WeakSet[Any] = weakref.WeakSet()  # from `fuse`, for `explain` to look into
 
-# JAX keeps the jaxpr of a function that it has traced, and compiles once for each. So must we.
-_rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-_replacements: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+@contextlib.contextmanager
+def fusing(enabled: bool = True) -> Iterator[None]:
+    """Makes each `lax.scan` that is traced inside this context faster, whichever library wrote it.
+
+    A standard LSTM, GRU or simple RNN runs as a network, and another cell on the general kernel.
+    A scan that would gain nothing stays as it was. Results agree to rounding, under every
+    transform. Each decision is one line on the `"jaxrnn"` logger, at level INFO.
+
+    The setting belongs to the thread. It is part of `jit`'s key, so a compiled function is traced
+    again. Use it around a library's own training loop, and `fuse` for a function of yours.
+
+    Args:
+        enabled: False turns fusing off, also inside another `fusing()`.
+
+    Example:
+        >>> u = jnp.eye(12, dtype=x.dtype)
+        >>> with jaxrnn.fusing():
+        ...     last, ys = jax.lax.scan(lambda h, x: (jnp.sin(h @ u + x),) * 2, x[0], x)
+    """
+    _install()
+    with settings.is_fusing(check_flag("enabled", enabled)):
+        yield
 
 
 def fuse(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Makes the recurrences in a function faster, whichever library wrote them.
+    """Returns a function that calls `function` once, inside `fusing()`.
 
-    The result computes what `function` does, to rounding, under every transform. Each `lax.scan` in
-    it whose step is a standard LSTM, GRU or simple RNN runs as a network. Another cell runs on the
-    general kernel, and any other scan stays as it was. `explain` tells which, and why.
-
-    It traces `function` at each call, so put `jax.jit` around it. Transforms such as `jax.grad`
-    are best around it too.
-
-    Args:
-        function: Any function of JAX arrays. Other arguments and results pass through.
+    Its arguments, results and side effects are the function's own. It may go inside or outside
+    `jit`, `grad` and any other transform. `explain` tells what each scan runs on, and why.
 
     Example:
-        >>> def model(u, xs):
-        ...     return jax.lax.scan(lambda h, x: (jnp.sin(h @ u + x),) * 2, xs[0], xs)[1]
-        >>> ys = jax.jit(jaxrnn.fuse(model))(jnp.eye(12, dtype=x.dtype), x)
+        >>> def loss(u, xs):
+        ...     return jax.lax.scan(lambda h, x: (jnp.sin(h @ u + x),) * 2, xs[0], xs)[1].sum()
+        >>> train_step = jaxrnn.fuse(jax.jit(jax.grad(loss)))
+        >>> gradient = train_step(jnp.eye(12, dtype=x.dtype), x)
     """
     if not callable(function):
         raise TypeError(f"function must be callable, got {type(function).__name__}")
 
-    @functools.wraps(function, updated=())
+    @functools.wraps(function, updated=["__dict__"] * inspect.isfunction(function))
     def fused(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        try:
-            closed, finish = trace(function, args, kwargs)
-        except Exception:  # it needs concrete values; or it is at fault, and will say so again
-            closed = None
-        if closed is None:
+        with fusing():
             return function(*args, **kwargs)
-        return finish(jax.core.eval_jaxpr(_fused(closed.jaxpr), closed.consts))
 
+    wrappers.add(fused)
     return fused
 
 
@@ -76,90 +92,78 @@ def scan(
     unroll: int | bool = 1,
     _split_transpose: bool = False,
 ) -> tuple[Any, Any]:
-    """`jax.lax.scan`, with the same arguments and results, under `fuse`.
+    """`jax.lax.scan`, with the same arguments and results, inside `fusing()`.
 
     Example:
         >>> u, xs = jnp.eye(12, dtype=x.dtype), x.swapaxes(0, 1)
         >>> last, ys = jaxrnn.scan(lambda h, x: (jnp.sin(h @ u + x),) * 2, xs[0], xs)
     """
-    return fuse(lax.scan)(f, init, xs, length, reverse, unroll, _split_transpose)
+    with fusing():
+        return lax.scan(f, init, xs, length, reverse, unroll, _split_transpose)
 
 
-def _fused(inner: Any) -> Any:
-    """A jaxpr, or a parameter that may hold some. It is the same object if nothing changes."""
-    if isinstance(inner, tuple):
-        parts = tuple(map(_fused, inner))
-        return inner if all(map(operator.is_, parts, inner)) else parts
-    if not isinstance(inner, Jaxpr | ClosedJaxpr):
-        return inner
-    if inner not in _rewritten:
-        if not isinstance(inner, Jaxpr):
-            jaxpr = _fused(inner.jaxpr)
-            _rewritten[inner] = None if jaxpr is inner.jaxpr else inner.replace(jaxpr=jaxpr)
-        else:
-            zeros = _zeros_in(inner)
-            equations = [_fused_equation(equation, zeros) for equation in inner.eqns]
-            is_same = all(map(operator.is_, equations, inner.eqns))
-            _rewritten[inner] = None if is_same else inner.replace(eqns=equations)
-    return _rewritten[inner] or inner
+@functools.cache
+def _install() -> None:
+    """Wraps the `bind` of JAX's scan primitive, once. Outside `fusing()` the wrapper is inert."""
+    plain_bind = scan_p.bind
+
+    def bind(*operands: Any, **params: Any) -> Any:
+        if not (settings.is_fusing.value and _is_as_written(sys._getframe(1))):
+            return plain_bind(*operands, **params)
+        with announcing(chosen := _route_for(operands, params), params["jaxpr"]):
+            return chosen.run(*operands) if chosen.run else plain_bind(*operands, **params)
+
+    scan_p.bind = bind  # type: ignore[method-assign]
 
 
-def _zeros_in(jaxpr: Jaxpr) -> set[Var]:
-    """A step that resets its state often closes over the first one, and cannot see it is zero."""
-    zeros: set[Var] = set()
-    for equation in jaxpr.eqns:
-        if equation.primitive.name in ("broadcast_in_dim", "pvary"):
-            atom = equation.invars[0]
-            if atom in zeros if isinstance(atom, Var) else not np.any(atom.val):
-                zeros.update(equation.outvars)
-    return zeros
+def announcing(chosen: Route, step: Any = None) -> contextlib.AbstractContextManager[Any]:
+    """Logs a decision, and returns the scope by which `explain` finds its equations."""
+    if _logger.isEnabledFor(logging.INFO):
+        _logger.info("%s: %s, since %s", users_line(), chosen.kind, chosen.reason)
+    notes = settings.notes.value
+    return contextlib.nullcontext() if notes is None else notes.marking((chosen, step))
 
 
-def _fused_equation(equation: JaxprEqn, zeros: set[Var]) -> JaxprEqn:
-    if equation.primitive.name not in CONTAINERS:
-        return equation
-    params = {name: _fused(value) for name, value in equation.params.items()}
-    if not all(map(operator.is_, params.values(), equation.params.values())):
-        equation = equation.replace(params=params)
-    if equation.primitive is not scan_p:
-        return equation
-    known = _replacements.setdefault(token(params["jaxpr"]), {})
-    blank = tuple(n for n, v in enumerate(equation.invars) if isinstance(v, Var) and v in zeros)
-    key = (
-        blank,
-        *(item for item in params.items() if item[0] != "jaxpr"),
-        *(v.aval for v in equation.invars),
-    )
-    if key not in known:
+def _is_as_written(caller: Any) -> bool:
+    """Returns whether a scan is being bound by a call of `lax.scan` from outside this package.
+
+    JAX's rules bind each derivative or `vmap` of a scan that has been decided on already. Our own
+    rules and lowerings call `lax.scan` too, and would never end if those were caught.
+    """
+    if caller.f_code is not _LAX_SCAN:
+        return False
+    while caller.f_back and caller.f_globals.get("__name__", "").startswith("jax."):
+        caller = caller.f_back
+    return not caller.f_globals.get("__name__", "").startswith(_OUR_LAYERS)
+
+
+def _route_for(operands: Sequence[Any], params: dict[str, Any]) -> Route:
+    is_mapped = any(getattr(operand, "batch_dim", None) is not None for operand in operands)
+    key = is_mapped, *(item for item in params.items() if item[0] != "jaxpr")
+    own = _routes.setdefault(params["jaxpr"], {})
+    if key not in own:
         try:
-            known[key] = replacement(equation, blank)
+            loop = Loop.of_scan(params)
+            # A reason names lines, so `explain` takes none from another step that is alike.
+            alike = own if settings.notes.value else _routes.setdefault(token(params["jaxpr"]), {})
+            if key not in alike:
+                alike[key] = _traced(loop, route(loop, is_mapped), operands)
+            own[key] = alike[key]
         except UnsupportedError:  # from a back end that the user has named
             raise
-        except Exception:  # mostly `Unfusable`. The scan works, and `explain` will say what did not
-            known[key] = None
-    if (call := known[key]) is None:
-        return equation
-    return equation.replace(primitive=call.primitive, params=call.params, effects=no_effects)
+        except Exception as error:
+            own[key] = Route("scan", reason_for(error))
+    return own[key]
 
 
-def replacement(scan: JaxprEqn, zeros: tuple[int, ...] = ()) -> JaxprEqn:
-    """A `jit` with the scan's operands and results."""
+def _traced(loop: Loop, chosen: Route, operands: Sequence[Any]) -> Route:
+    """Traces the route by itself first, so that a failure leaves nothing in the user's trace."""
 
-    def call_in_context(*operands: Any) -> list[jax.Array]:
-        name, run = route(scan, zeros)
+    def fused_scan(*arrays: Any) -> list[Any]:
+        return [as_type(*pair) for pair in zip(chosen.run(*arrays), loop.result_types, strict=True)]
 
-        def function(*operands: Any) -> list[jax.Array]:
-            return run(*operands)
-
-        function.__name__ = PREFIX + name
-        return jax.jit(function)(*operands)
-
-    with scan.ctx.manager:
-        mesh = jax.sharding.get_abstract_mesh()
-        manual_axes = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
-        closed = jax.make_jaxpr(call_in_context, axis_env=manual_axes)(
-            *(v.aval for v in scan.invars)
-        )
-    (call,) = closed.eqns
-    assert (call.invars, call.outvars) == (closed.jaxpr.invars, closed.jaxpr.outvars)
-    return call
+    # A user's derivative rule may close over a tracer, which could not enter a `jit` of ours.
+    has_rule = any(graph.is_call(op) and not is_relu(op) for op in loop.ops)
+    function = fused_scan if has_rule else jax.jit(fused_scan)
+    traced = graph.replayed(function, operands)
+    return chosen._replace(run=traced if has_rule else function)

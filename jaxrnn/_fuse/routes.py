@@ -1,45 +1,123 @@
 """Decides what runs a scan: a network, the general kernel, or XLA as before."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+import itertools
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
 
+from jaxrnn._choice import settings
 from jaxrnn._choice.choose import Explanation, choose
 from jaxrnn._core.backend import Case
-from jaxrnn._fuse.recognition import recognise
-from jaxrnn._ops.loop import graph, primitive, tidying
-from jaxrnn._ops.loop.body import Loop, Unfusable
+from jaxrnn._fuse.recognition import recurrence
+from jaxrnn._fuse.recognition.call import NetworkCall
+from jaxrnn._fuse.recognition.polynomial import Mismatch
+from jaxrnn._ops.loop import chunks, fission, graph, normalising, primitive
+from jaxrnn._ops.loop.body import Loop, Part, Unfusable
 from jaxrnn._ops.loop.planning import is_tiny, plan
+from jaxrnn._ops.sweep.chunks import ON_A_CPU, ON_A_GPU
 
 
 class Route(NamedTuple):
-    name: str  # of the standard cell, or "loop"
-    run: Callable[..., list[jax.Array]]  # from the scan's operands to its results
+    """What runs a loop, and why. `explain` and the log print this."""
+
+    kind: Literal["network", "loop", "scan"]
+    reason: str
+    run: Any = None  # from the scan's operands to its results; None if it stays as it was
+    cells: tuple[str, ...] = ()  # the standard ones, in order
+    held: int = 0  # how many more numbers than the scan it may keep for each step
 
 
-def route(scan: JaxprEqn, zeros: tuple[int, ...]) -> Route:
-    """Raises `Unfusable` for a scan that is best left as it is. `zeros` is `recognise`'s."""
-    if scan.effects:
-        ops = graph.inlined(graph.read(scan.params["jaxpr"]), graph.is_call).ops
-        raise Unfusable(f"{next(op for op in ops if op.equation.effects)} has an effect")
-    loop = Loop.of_scan(scan.params)
+def route(loop: Loop, is_mapped: bool = False) -> Route:
+    """Raises `Unfusable` for a scan that is best left as it is.
+
+    A loop that `is_mapped` is about to get more rows from `vmap`, so it is larger than it looks.
+    """
+    ops = loop.inlined(graph.is_call).ops
+    if op := next((op for op in ops if op.equation.effects or op.name == "rng_uniform"), None):
+        raise Unfusable(f"{op} has a side effect, or communicates, at every step")
+    values = [*loop.arguments, *(value for op in ops for value in op.outputs)]
+    if not all(isinstance(value.aval, jax.core.ShapedArray) for value in values):
+        raise Unfusable("its step works on something other than arrays")
     if graph.nominal(loop.length) < 2:
         raise Unfusable("it has fewer than two steps")
-    chosen = choice_for_loops()
-    if chosen.platform == "cpu" and not chosen.choice.named and is_tiny(loop):
+    loop = normalising.normalised(loop, settings.meant(None, "network"))
+    if _only_adds_up(loop):
+        raise Unfusable("no step depends on an earlier one")
+    if _is_too_small(loop) and not is_mapped:
         raise Unfusable("its step is so small that XLA compiles the whole loop to one kernel")
-    if network := recognise(loop, zeros):
-        return Route(network.name, network)
+    found, most = fastest(loop), 2 * ON_A_CPU if _choice().platform == "cpu" else ON_A_GPU
+    in_chunks = chunks.bounded(loop, found.held, most, lambda part: fastest(part).run)
+    return found._replace(run=in_chunks or found.run)
+
+
+def fastest(loop: Loop) -> Route:
+    """Splits the loop around its first standard cell, or else gives it to the general kernel."""
+    reasons = []
+    for states in loop.cells:
+        try:
+            call = NetworkCall(loop, recurrence.read(loop, states), _choice().platform)
+            return _as_network(call, call.split())
+        except Mismatch as reason:
+            reasons.append(str(reason))
+    cycles = set().union(*loop.cycles.values())
+    calls = (op for op in loop.ops if graph.is_call(op) and not cycles.isdisjoint(op.outputs))
+    reasons += [f"{op} has a derivative rule of its own" for op in itertools.islice(calls, 1)]
+    reasons.append("its state passes through no matrix product")
+    return _on_general_kernel(loop, f"it is no standard cell: {reasons[0]}")
+
+
+def _as_network(call: NetworkCall, split: fission.Split) -> Route:
+    before, after = _beside(split.before.loop), _beside(split.after.loop)
+    runners = lambda _, arrays: before.run(*arrays), call, lambda _, arrays: after.run(*arrays)
+    cells = *before.cells, call.recurrence.formula.network.__name__, *after.cells
+    runs = [(cell, len(list(run))) for cell, run in itertools.groupby(cells)]
+    name = " and ".join(cell if n == 1 else f"{n} stacked {cell}s" for cell, n in runs)
+    reason = f"it is recognised as {name}"
+    return Route("network", reason, lambda *arrays: split.run(runners, arrays), cells, split.held)
+
+
+def _beside(loop: Loop) -> Route:
+    """Takes what runs before or after a network, which may hold further cells."""
+    if loop.cells:
+        with contextlib.suppress(Unfusable):
+            return fastest(loop)
+    if normalising.unshared(loop):  # only our primitive keeps those steps apart for a gradient
+        return Route("scan", "", functools.partial(primitive.bind, loop, _choice().choice))
+    return Route("scan", "", lambda *arrays: fission.in_jax(Part(loop), [*arrays], _run_cycle))
+
+
+def _run_cycle(part: Part, operands: list[Any]) -> list[Any]:
+    """Runs a small recurrence beside a network, such as a moving average."""
+    with contextlib.suppress(Unfusable):
+        if not _is_too_small(part.loop):
+            return _on_general_kernel(part.loop, "").run(*operands)
+    return part.as_scan(operands)
+
+
+def _on_general_kernel(loop: Loop, reason: str) -> Route:
+    chosen = _choice()
     if chosen.platform == "cpu" and chosen.implementation != "cpu":
         raise Unfusable(f"the general kernel is not in use: {chosen.passed_over['cpu']}")
-    loop = tidying.simplified(loop)
-    plan(loop)  # what the kernel could run is a cell, also on a GPU
-    return Route("loop", functools.partial(primitive.bind, loop, chosen.choice))
+    held = plan(loop).split.held  # what the kernel could run is a cell, also on a GPU
+    found = Route("loop", reason, functools.partial(primitive.bind, loop, chosen.choice), (), held)
+    unrolled = f"{reason}. It is unrolled, with only the recurrent products left in it"
+    return found if chosen.platform == "cpu" else found._replace(kind="scan", reason=unrolled)
 
 
-def choice_for_loops() -> Explanation:
+def _only_adds_up(loop: Loop) -> bool:
+    """Returns whether every state is a total or a counter, which nothing reads before the end."""
+    added = {op.outputs[0] for op in loop.ops if op.name in ("add", "sub")}
+    serial = loop.downstream(loop.states)
+    is_total = serial - set(loop.states) == set(loop.next_states) <= added
+    return is_total and serial.isdisjoint(loop.outputs)
+
+
+def _is_too_small(loop: Loop) -> bool:
+    return _choice().platform == "cpu" and not _choice().choice.named and is_tiny(loop)
+
+
+def _choice() -> Explanation:
     return choose(Case("loop", np.dtype(np.float32)), (), may_trial=False)

@@ -1,5 +1,6 @@
 """What this package's primitives have in common."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -33,8 +34,19 @@ def new_primitive(name: str, result_types: Callable[..., list[Any]]) -> Primitiv
 
 def lower_by_platform(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """`rule` gets the platform, or None for any other. So one trace runs on any device."""
+
+    def lower(platform: str | None, context: Any, *operands: Any, **params: Any) -> Any:
+        with with_types_of(context.avals_in):
+            return rule(platform, context, *operands, **params)
+
     for platform in (None, "cpu", *GPU_PLATFORMS):
-        mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
+
+
+def with_types_of(values: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Allows 64-bit types if a value has one. A rule may run after a local `enable_x64` ends."""
+    is_wide = any(value.dtype in (jnp.float64, jnp.int64, jnp.uint64) for value in values)
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
 def nonzero(tangents: dict[str, Any]) -> Arrays:

@@ -14,8 +14,7 @@ import jaxrnn.linen
 import jaxrnn.nnx
 
 X = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")
-LENGTHS = np.array([2, 5, 1])
-REAL = (np.arange(5) < LENGTHS[:, None])[..., None]
+LENGTHS = np.array([2, 5, 0])
 
 pytestmark = pytest.mark.usefixtures("lenient_promotion")
 
@@ -29,15 +28,14 @@ def runs_on(function, *args):
     return {entry.implementation for entry in jaxrnn.explain(function, *args)}
 
 
-def compare_linen(make, on="cpu", x=X, real=True, tolerance=2e-5, **call):
+def compare_linen(make, on="cpu", x=X, tolerance=2e-5, **call):
     """`make` builds a model from a module that has `RNN` and `Bidirectional`."""
     theirs, ours = make(nn), make(jaxrnn.linen)
     key = jax.random.key(0)
     parameters = shaken(jax.eval_shape(theirs.init, key, x))
 
     def results(model, parameters):
-        carry, y = model.apply(parameters, x, return_carry=True, **call)
-        return carry, jnp.where(real, y, 0)
+        return model.apply(parameters, x, return_carry=True, **call)
 
     assert jax.eval_shape(ours.init, key, x) == jax.eval_shape(theirs.init, key, x)
     assert runs_on(lambda p: results(ours, p), parameters) == {on}
@@ -52,12 +50,12 @@ def compare_linen(make, on="cpu", x=X, real=True, tolerance=2e-5, **call):
         (nn.LSTMCell(6), {"reverse": True}),
         (nn.OptimizedLSTMCell(6, carry_init=nn.initializers.constant(0.5)), {}),
         (nn.GRUCell(6), {"reverse": True, "keep_order": True}),
-        (nn.SimpleCell(6, activation_fn=nn.relu, residual=True), {}),
+        (nn.SimpleCell(6, activation_fn=nn.relu), {}),
         (nn.SimpleCell(6, kernel_init=nn.with_partitioning(nn.zeros, (None, "model"))), {}),
     ],
 )
 def test_linen_cells(cell, settings):
-    compare_linen(lambda m: m.RNN(cell, **settings), real=REAL, seq_lengths=LENGTHS)
+    compare_linen(lambda m: m.RNN(cell, **settings), seq_lengths=LENGTHS)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +80,7 @@ def test_a_compact_linen_model_keeps_its_parameters_and_gradients():
         def __call__(self, x):
             halves = [self.library.RNN(nn.GRUCell(6)) for _ in range(2)]
             both = self.library.Bidirectional(*halves, merge_fn=jnp.subtract)
-            return score(both(x, seq_lengths=LENGTHS) * REAL)
+            return score(both(x, seq_lengths=LENGTHS))
 
     theirs, ours, key = Model(nn), Model(jaxrnn.linen), jax.random.key(0)
     shapes = jax.eval_shape(theirs.init, key, X)
@@ -97,7 +95,13 @@ class Halved(nn.GRUCell):
 
 
 @pytest.mark.parametrize(
-    "cell", [Halved(6), nn.MGUCell(6), nn.SimpleCell(6, activation_fn=jnp.sin)]
+    "cell",
+    [
+        Halved(6),
+        nn.MGUCell(6),
+        nn.SimpleCell(6, activation_fn=jnp.sin),
+        nn.SimpleCell(6, residual=True),
+    ],
 )
 def test_other_linen_cells_reach_the_general_kernel(cell):
     compare_linen(lambda m: m.RNN(cell), on="loop")
@@ -115,11 +119,8 @@ def test_linen_heeds_an_interceptor():
         compare_linen(lambda m: m.RNN(nn.SimpleCell(6)))
 
 
-def test_padding_is_zero_and_an_empty_row_keeps_its_carry():
-    model, carry = jaxrnn.linen.RNN(nn.GRUCell(6), return_carry=True), np.ones((3, 6), "float32")
-    parameters = shaken(jax.eval_shape(model.init, jax.random.key(0), X))
-    final, y = model.apply(parameters, X, initial_carry=carry, seq_lengths=[0, 5, 2])
-    assert np.any(y, axis=-1).sum(axis=1).tolist() == [0, 5, 2] and np.all(final[0] == 1)
+def test_a_bidirectional_fuses_halves_that_are_flaxs_own():
+    compare_linen(lambda m: m.Bidirectional(nn.RNN(nn.GRUCell(6)), nn.RNN(nn.LSTMCell(6))))
 
 
 def compare_nnx(make, on="cpu", **call):
@@ -127,7 +128,7 @@ def compare_nnx(make, on="cpu", **call):
         model = make(library)
         nnx.update(model, parameters)
         carry, y = model(X, seq_lengths=LENGTHS, return_carry=True, **call)
-        return score((carry, y * REAL)), nnx.state(model, nnx.RngCount)
+        return score((carry, y)), nnx.state(model, nnx.RngCount)
 
     parameters = shaken(jax.eval_shape(lambda: nnx.state(make(nnx), nnx.Param)))
     assert runs_on(lambda p: results(jaxrnn.nnx, p), parameters) == {on}
@@ -273,12 +274,14 @@ def test_explicit_mesh_axes(case):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2, 4, 5, 4) if case == "two batch axes" else (4, 5, 4)).astype("float32")
     lengths = rng.integers(1, 6, x.shape[:-2])
-    real = (np.arange(5) < lengths[..., None])[..., None]
     parameters = shaken(jax.eval_shape(nn.RNN(nn.GRUCell(6)).init, jax.random.key(0), x))
 
     def results(library, parameters, x, lengths):
-        y = library.RNN(nn.GRUCell(6)).apply(parameters, x, seq_lengths=lengths, reverse=True)
-        return jnp.sin(y * real).sum(), y * real
+        first = jnp.zeros_like(x[..., 0, :1].repeat(6, -1))  # sharded as the batch is
+        y = library.RNN(nn.GRUCell(6)).apply(
+            parameters, x, initial_carry=first, seq_lengths=lengths
+        )
+        return jnp.sin(y).sum(), y
 
     run = jax.jit(jax.grad(results, (1, 2), has_aux=True), static_argnums=0)
     want = run(nn, parameters, x, lengths)

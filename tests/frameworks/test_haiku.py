@@ -1,6 +1,7 @@
 """The drop-ins against Haiku's own unrolls."""
 
 import contextlib
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +95,7 @@ class Counting(hk.VanillaRNN):
     [
         (lambda: Subclass(6), {"return_all_states": True, "context": halving_getter}),
         (lambda: hk.DeepRNN([hk.VanillaRNN(6), lambda y: y - jnp.mean(y)]), {}),
-        (lambda: Counting(6), {"runs_on": ("scan",)}),
+        (lambda: Counting(6), {}),
         (lambda: hk.LSTM(6), {"name": "static_unroll"}),
     ],
 )
@@ -102,17 +103,62 @@ def test_other_cores_and_calls(make_core, options):
     compare(make_core, **options)
 
 
+class Clocked(hk.VanillaRNN):
+    steps = 0
+
+    def __call__(self, x, state):
+        self.steps += 1
+        return super().__call__(x * self.steps, state)
+
+
+def counting_layer():
+    steps = itertools.count(1)
+
+    def layer(x):
+        return x * next(steps)
+
+    return layer
+
+
+@pytest.mark.parametrize(
+    "make_core",
+    [
+        lambda: Clocked(6),
+        lambda: hk.DeepRNN([hk.VanillaRNN(6), Clocked(2)]),
+        lambda: hk.DeepRNN([hk.Sequential([counting_layer()]), hk.VanillaRNN(6)]),
+        lambda: hk.DeepRNN([hk.to_module(counting_layer())(), hk.VanillaRNN(6)]),
+        lambda: hk.DeepRNN([hk.BatchApply(counting_layer(), 1), hk.VanillaRNN(6)]),
+        lambda: hk.DeepRNN([jax.tree_util.Partial(counting_layer()), hk.VanillaRNN(6)]),
+        lambda: hk.DeepRNN([jax.named_call(counting_layer()), hk.VanillaRNN(6)]),
+    ],
+)
+def test_static_unroll_runs_a_users_python_at_every_step(make_core):
+    compare(make_core, X[:3], name="static_unroll", runs_on=("scan",))
+
+
+def test_static_unroll_scans_a_core_made_of_haikus_own():
+    def core():
+        layers = [hk.LSTM(6), jax.nn.relu, hk.Linear(5), jnp.tanh, hk.VanillaRNN(2)]
+        return hk.ResetCore(hk.DeepRNN(layers))
+
+    compare(core, (X, RESETS), name="static_unroll")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dynamic_unroll", "static_unroll"])
-def test_a_core_that_draws_random_numbers(name):
+@pytest.mark.parametrize(
+    ("name", "runs_on"), [("dynamic_unroll", ("cpu",)), ("static_unroll", ("scan",))]
+)
+def test_a_core_that_draws_random_numbers(name, runs_on):
     def core():
         return hk.DeepRNN([lambda x: hk.dropout(hk.next_rng_key(), 0.5, x), hk.VanillaRNN(6)])
 
-    compare(core, name=name, runs_on=("loop",))
+    compare(core, name=name, runs_on=runs_on)
 
 
 def test_haiku_unrolls_a_state_that_no_scan_could_carry():
-    compare(lambda: hk.VanillaRNN(2), X[:2], name="static_unroll", dtype="float16", runs_on=())
+    compare(
+        lambda: hk.VanillaRNN(2), X[:2], name="static_unroll", dtype="float16", runs_on=("scan",)
+    )
 
 
 def test_a_plain_function_outside_a_transform():

@@ -69,7 +69,7 @@ def test_a_functions_own_error_comes_through():
 
 @pytest.mark.usefixtures("lenient_promotion")
 def test_an_nnx_module_changes_as_it_would_unfused():
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Noisy(nnx.Module):
         def __init__(self):

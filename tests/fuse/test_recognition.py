@@ -21,10 +21,16 @@ from spellings import (
     unroll,
     where,
 )
-from stepwise import assert_same, random_operands, step_by_step
+from stepwise import (
+    assert_same,
+    network_route,
+    operand_types,
+    random_operands,
+    recognise,
+    step_by_step,
+)
 
 import jaxrnn
-from jaxrnn._fuse.recognition import recognise
 from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.body import Loop
 
@@ -38,11 +44,9 @@ def quick_or_slow(names, quick):
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_spelling_is_recognised_and_has_the_scans_types(name):
     loop = spelt(name)
-    recognised = recognise(loop)
-    assert recognised.name == SPELLINGS[name][0]
-    types = [v.aval for v in loop.constants + loop.states] + [*map(loop.stacked, loop.inputs)]
-    results = [v.aval for v in loop.next_states] + [*map(loop.stacked, loop.outputs)]
-    assert jax.make_jaxpr(recognised)(*types).out_avals == results
+    route = network_route(loop)
+    assert route.reason == f"it is recognised as {SPELLINGS[name][0]}"
+    assert jax.make_jaxpr(route.run)(*operand_types(loop)).out_avals == loop.result_types
 
 
 @pytest.mark.parametrize("name", quick_or_slow(SPELLINGS, QUICK))
@@ -54,7 +58,9 @@ def test_a_spelling_keeps_its_values_and_gradients(name):
 @pytest.mark.parametrize(
     "sizes", [Sizes(T=1), Sizes(B=1), Sizes(I=1), Sizes(H=1), Sizes(1, 1, 1, 1)]
 )
-@pytest.mark.parametrize("name", ["reset_and_masked", "joined_with_a_context", "equinox_ensemble"])
+@pytest.mark.parametrize(
+    "name", ["reset_and_masked", "joined_with_a_context", "equinox_under_vmap"]
+)
 def test_a_size_of_one(name, sizes):
     assert_same(spelt(name, sizes), recognise(spelt(name, sizes)))
 
@@ -63,8 +69,7 @@ def test_a_size_of_one(name, sizes):
 def test_symbolic_sizes(name):
     steps, batch = jax.export.symbolic_shape("t, b")
     loop, fixed = loop_of(SPELLINGS[name][1], UNEQUAL._replace(T=steps, B=batch)), spelt(name)
-    types = [v.aval for v in loop.constants + loop.states] + [*map(loop.stacked, loop.inputs)]
-    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in types]
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in operand_types(loop)]
     exported, operands = (
         jax.export.export(jax.jit(recognise(loop)))(*shapes),
         random_operands(fixed),
@@ -119,9 +124,10 @@ DECLINED = {
     ),
     "a checkpoint": partial(elman, wrap=jax.checkpoint),
     "a product that rounds": partial(elman, precision="BF16_BF16_F32"),
-    "a loop within": partial(elman, before=lambda x: lax.map(jnp.sin, x)),
-    "draws that vmap would change": partial(elman, before=other_generator),
-    "a large value at each step": partial(elman, before=lambda x: jnp.tile(x, (999, 1, 1)).sum(0)),
+    "an update gate that weights the candidate": lambda s: unroll(
+        gru(s, lambda z, h, n: h + z * (n - h)), blank(s.B, s.H), sequence(s)
+    ),
+    "terms that cancel": partial(elman, wrap=lambda step: lambda h, x: step(h, x) + h - h),
     "a mask of floats": partial(blended, mix=lambda m, new, h, _: m * new + (1 - m) * h),
     "zoneout": partial(blended, mix=lambda m, new, h, _: jnp.where(m > 0, new, h)),
     "a reset to a given state": partial(
@@ -136,6 +142,24 @@ DECLINED = {
     "an output at skipped steps": output_at_skipped_steps,
     "gates kept for a gradient": differentiated,
 }
+
+
+BESIDE = {
+    "a loop within": lambda x: lax.map(jnp.sin, x),
+    "draws that vmap would change": other_generator,
+    "a large value at each step": lambda x: jnp.tile(x, (1 << 20, 1, 1)).max(0),
+}
+
+
+@pytest.mark.parametrize("name", BESIDE)
+def test_what_cannot_run_for_all_steps_at_once_stays_a_scan_beside_the_network(name):
+    loop = loop_of(partial(elman, before=BESIDE[name]), UNEQUAL)
+    operands = random_operands(loop)
+    traced = jax.make_jaxpr(recognise(loop))(*operands)
+    assert [op.params["length"] for op in ops_of(traced) if op.name == "scan"] == [loop.length]
+    np.testing.assert_allclose(
+        jax.jit(recognise(loop))(*operands)[1], jax.jit(loop.as_scan)(*operands)[1], atol=1e-5
+    )
 
 
 def test_what_the_declined_cells_differ_from_is_recognised():
@@ -185,7 +209,11 @@ def test_weights_and_inputs_that_lie_as_a_networks_are_not_cut():
 @pytest.mark.parametrize(
     "name",
     quick_or_slow(
-        ["reset_and_masked", "reset_by_multiplying_backwards", "masked_by_multiplying"], QUICK
+        [
+            *("reset_and_masked", "reset_by_multiplying_backwards", "masked_by_multiplying"),
+            "lengths_by_a_counter",
+        ],
+        [*QUICK, "lengths_by_a_counter"],
     ),
 )
 def test_nan_reaches_what_it_reaches_in_the_scan(name):
@@ -211,13 +239,12 @@ def test_other_types(dtype, tolerance):
 
 
 @pytest.mark.parametrize(("fill", "implementation"), [(0.0, "cpu"), (0.5, "loop")])
-def test_a_reset_to_a_first_state_that_is_made_outside_the_loop(fill, implementation):
+def test_only_a_reset_to_zero_is_a_networks(fill, implementation):
     def run(u, xs):
         def step(h, x):
-            return jnp.tanh(x + jnp.where(x[:, :1] > 0, first, h) @ u)
+            return jnp.tanh(x + jnp.where(x[:, :1] > 0, jnp.full_like(h, fill), h) @ u)
 
-        first = jnp.full((3, 20), fill, "float32")
-        return unroll(step, first, xs)[1]
+        return unroll(step, xs[0], xs)[1]
 
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=shape).astype("float32") / 4 for shape in ((20, 20), (5, 3, 20))]

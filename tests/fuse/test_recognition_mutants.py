@@ -7,9 +7,7 @@ import random
 import pytest
 from mutants import mutants
 from spellings import SPELLINGS, SQUARE, UNEQUAL, spelt
-from stepwise import assert_same, with_gradients, with_tangents
-
-from jaxrnn._fuse.recognition import recognise
+from stepwise import assert_same, recognise, with_gradients, with_tangents
 
 
 def check(names, sizes, count):
@@ -29,7 +27,7 @@ def check(names, sizes, count):
                 wrong.append(f"{name} at {size}, with {change}: {error}")
     print(dict(counts))
     assert not wrong, "\n".join(wrong)
-    assert counts["declined"] > counts["recognised"] > 0
+    assert min(counts["declined"], counts["recognised"]) > count / 10
 
 
 def test_mutants_of_one_spelling():

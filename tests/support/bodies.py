@@ -1,10 +1,13 @@
 """Random steps for `lax.scan`, and a comparison of their fused and plain derivatives.
 
-`python bodies.py FIRST COUNT DRAWS` compares COUNT bodies, each on DRAWS sets of arrays.
+`python bodies.py FIRST COUNT DRAWS [ORDER]` compares COUNT bodies, each on DRAWS sets of arrays,
+with derivatives to that ORDER (2 by default). It also compares their values on a set with a NaN.
 """
 
 import collections
+import copy
 import gc
+import math
 import random
 import sys
 import warnings
@@ -12,7 +15,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
-from cases import assert_close, score
+from cases import assert_close, cast, score
 from jax import lax
 
 import jaxrnn
@@ -40,20 +43,36 @@ KINKED = [
 ]
 BINARY = [jnp.add, jnp.add, jnp.subtract, jnp.multiply, jnp.multiply, lambda a, b: a / (2 + b * b)]
 
+# The type of the states and parameters, and that to which the step casts its products' factors.
+TYPES = [
+    *[("float64", "float64")] * 5,
+    *[("float32", "float32")] * 2,
+    *(("float32", "bfloat16"), ("float32", "float16"), ("float64", "float32")),
+    *(("bfloat16", "bfloat16"), ("float16", "float16")),
+]
+# By the narrower of the two.
+TOLERANCES = {"float64": 1e-9, "float32": 3e-4, "float16": 1e-2, "bfloat16": 8e-2}
+# A sum that passes through an offset of this size loses far more than that.
+OFFSETS = {"float64": 1e12, "float32": 1e5, "float16": 256, "bfloat16": 256}
+
 
 class Body:
     """Each call replays the same choices. The first finds the parameters' shapes."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, order=2):
         self.seed, rng = seed, random.Random(seed)
-        self.dtype = rng.choice(["float64"] * 3 + ["float32"])
+        self.dtype, self.narrow = rng.choice(TYPES)
+        self.offset = OFFSETS[self.dtype]
         self.batch = rng.choice([(), (1,), (3,), (5,), (9,), (2, 3)])
         self.steps = rng.choice([2, 3, 7, 7, 37])
         self.widths = rng.sample([1, 3, 4, 6, 8, 18, 70], 2)
         self.states = [rng.choice(self.widths) for _ in range(rng.randint(1, 3))]
         self.reverse, self.shapes = rng.random() < 0.3, {}
         self.mapped = rng.choice([None] * 4 + ["x", "parameters", "per example"])
+        self.squash = rng.choice([jnp.tanh, jnp.tanh, lax.erf, jnp.sin])  # tanh may be a network's
         self.second_order = rng.choice(["reverse", "forward"])
+        if order < 2 or jnp.dtype(self.narrow).itemsize == 2:  # which has too few digits for it
+            self.second_order = None
         jax.eval_shape(lambda: self.scan(lax.scan, None, *self.draw(0)[1:]))
 
     def draw(self, seed):
@@ -65,19 +84,33 @@ class Body:
         parameters = [noise(*shape, scale=scale) for shape, scale in self.shapes.values()]
         first = [noise(*self.batch, width) for width in self.states]
         mask = rng.random((self.steps, *self.batch)) < 0.7
-        return parameters, first, noise(self.steps, *self.batch, self.widths[0]), mask
+        x, far = (noise(self.steps, *self.batch, self.widths[0]) for _ in range(2))
+        offset = np.array(self.offset, self.dtype)
+        return parameters, first, x, (mask, far + offset, -offset)
 
-    def scan(self, scan, parameters, first, x, mask):
+    def scan(self, scan, parameters, first, x, others):
+        mask, far, offset = others
+
         def step(carry, now):
-            return _Step(self, parameters, carry, *now).results()
+            return _Step(self, parameters, offset, carry, *now).results()
 
-        carry = first, jnp.int32(0), jnp.zeros((), self.dtype)
-        (last, _, loss), ys = scan(step, carry, (x, mask), reverse=self.reverse)
-        return last, loss, ys
+        rows, wide = math.prod(self.batch), "float64" if self.dtype == "float64" else "float32"
+        shapes = {"loss": (), "pool": first[0].shape, "rows": (rows, rows)}
+        shapes["units"] = (self.states[0],) * 2
+        totals = {name: jnp.zeros(shape, wide) for name, shape in shapes.items()}
+        carry = first, jnp.int32(0), totals
+        (last, _, totals), ys = scan(step, carry, (x, mask, far), reverse=self.reverse)
+        return last, totals, ys
 
-    def derivatives(self, scan, parameters, first, x, mask):
+    def derivatives(self, scan, parameters, first, x, others):
+        """Returns the values, and the derivatives."""
+
         def run(parameters, first, x):
-            return self.scan(scan, parameters, first, x, mask)
+            return self.scan(scan, parameters, first, x, others)
+
+        def loss(results):  # A total has an error in proportion to its size, which cosines magnify.
+            last, totals, ys = jax.tree.map(lambda a: a.astype("float64"), results)
+            return score((last, ys)) + sum(map(jnp.mean, totals.values())) / self.steps
 
         def twice(tree):
             return jax.tree.map(lambda a: jnp.stack([a, a * -0.7]), tree)
@@ -93,7 +126,7 @@ class Body:
 
         def with_gradient(*args):
             (_, values), found = jax.value_and_grad(
-                lambda a: (score(y := function(*a)), y), has_aux=True
+                lambda a: (loss(y := function(*a)), y), has_aux=True
             )(args)
             return values, found
 
@@ -103,15 +136,21 @@ class Body:
             return with_gradient(p, first, x)
 
         args = parameters, first, x
+        if self.second_order is None:
+            return first_order(*args)
         if self.second_order == "forward":
-            return jax.jvp(first_order, args, args)
-        return jax.grad(lambda a: (score((y := first_order(*a))[1]), y), has_aux=True)(args)
+            (values, first), second = jax.jvp(first_order, args, args)
+        else:
+            penalty = jax.grad(lambda a: (score((y := first_order(*a))[1]), y), has_aux=True)
+            second, (values, first) = penalty(args)
+        return values, (first, second)
 
 
 class _Step:
-    def __init__(self, body, parameters, carry, x, mask):
+    def __init__(self, body, parameters, offset, carry, x, mask, far):
         self.body, self.parameters, self.rng = body, parameters, random.Random(-body.seed)
-        (self.states, self.time, self.loss), self.mask = carry, mask[..., None]
+        (self.states, self.time, self.totals), self.mask = carry, mask[..., None]
+        self.far, self.way_back = far, offset
         self.pool, self.count = [x, *self.states], 0
 
     def parameter(self, *shape, scale=0.5):
@@ -132,23 +171,33 @@ class _Step:
         return self.parameter(*rows, width)
 
     def product(self, value, width):
+        narrow = self.body.narrow
+
+        def matrix(*shape, scale):
+            return self.parameter(*shape, scale=scale).astype(narrow)
+
+        return self.multiply(value.astype(narrow), matrix, width).astype(self.body.dtype)
+
+    def multiply(self, value, matrix, width):
         depth = value.shape[-1]
         scale, kind = 0.7 / depth**0.5, self.rng.random()
         if kind < 0.2 and depth % 2 == width % 2 == 0:  # two heads
             heads = value.reshape(*value.shape[:-1], 2, -1)
-            matrices = self.parameter(2, depth // 2, width // 2, scale=scale)
+            matrices = matrix(2, depth // 2, width // 2, scale=scale)
             return jnp.einsum("...hd,hde->...he", heads, matrices).reshape(*value.shape[:-1], -1)
         if kind < 0.4:
-            return jnp.einsum("ed,...d->...e", self.parameter(width, depth, scale=scale), value)
+            return jnp.einsum("ed,...d->...e", matrix(width, depth, scale=scale), value)
         if kind < 0.5:
-            return value @ self.parameter(depth, width + 2, scale=scale)[:, 1:-1]
-        return value @ self.parameter(depth, width, scale=scale)
+            return value @ matrix(depth, width + 2, scale=scale)[:, 1:-1]
+        return value @ matrix(depth, width, scale=scale)
 
     def grow(self):
         rng, a = self.rng, self.pick()
         width, other = a.shape[-1], rng.choice(self.body.widths)
-        kinds = ["smooth", "binary", "affine"] * 2 + ["kinked"] * 2 * (self.body.dtype == "float64")
-        match rng.choice([*kinds, "gates", "joined", "masked", "timed", "padded"]):
+        kinds = ["smooth", "binary", "affine"] * 2 + ["kinked"] * 2 * (
+            self.body.narrow == "float64"
+        )
+        match rng.choice([*kinds, "gates", "joined", "masked", "timed", "padded", "cast", "far"]):
             case "smooth":
                 return rng.choice(SMOOTH)(a)
             case "kinked":  # the offset keeps it from ties, which rounding would decide
@@ -166,52 +215,101 @@ class _Step:
                 return jnp.where(self.mask, a, self.pick(width))
             case "timed":
                 return a * jnp.where(self.time % 3 == 0, 0.5, 1).astype(a.dtype)
+            case "cast":
+                return jnp.tanh(a.astype(self.body.narrow)).astype(a.dtype)
+            case "far":
+                return self.with_far_input(a, self.far.shape[-1])
             case "padded":
                 return (
                     jnp.pad(a[..., 1:], [(0, 0)] * (a.ndim - 1) + [(0, 1)]) + a if width > 1 else -a
                 )
 
+    def with_far_input(self, a, width):
+        """The large input and its offset must meet before any small term joins them."""
+        return self.product(a, width) + (self.far + self.way_back) + self.offset(width)
+
+    def renewed(self, state):
+        """Each state is bounded and forgets, or rounding errors would grow without limit."""
+        width = state.shape[-1]
+        if width == self.far.shape[-1] and self.rng.random() < 0.2:
+            return self.body.squash(self.with_far_input(state, width))
+        return self.body.squash(self.pick(width) * 0.5 + self.product(state, width) * 0.5)
+
+    def added_up(self, h):
+        """Returns the sums over time, some of which gain a term."""
+        rows = h.reshape(-1, h.shape[-1])
+        terms = {
+            "loss": lambda: jnp.sum(self.pick() ** 2) / 100,
+            "pool": lambda: h,
+            "rows": lambda: rows @ rows.T,
+            "units": lambda: rows.T @ rows,
+        }
+        return {
+            name: total + terms[name]().astype(total.dtype) if self.rng.random() < 0.2 else total
+            for name, total in self.totals.items()
+        }
+
     def results(self):
         rng = self.rng
         for _ in range(rng.randint(2, 7)):
             self.pool.append(self.grow())
-        # Each state is bounded and forgets, or rounding errors would grow without limit.
-        new = [
-            jnp.tanh(self.pick(s.shape[-1]) * 0.5 + self.product(s, s.shape[-1]) * 0.5)
-            for s in self.states
-        ]
+        new = list(map(self.renewed, self.states))
         if len(new) > 1 and new[0].shape == new[1].shape and rng.random() < 0.3:
             new[1] = self.states[0]
         self.pool += new
         ys = [self.pick(rng.choice([None, 5])) for _ in range(rng.randint(0, 2))]
         ys += [self.pick().mean()] * (rng.random() < 0.2)
-        loss = self.loss + (jnp.sum(self.pick() ** 2) / 100 if rng.random() < 0.3 else 0)
-        return (new, self.time + 1, loss), ys
+        return (new, self.time + 1, self.added_up(new[0])), ys
+
+
+def _compiled(body, scan, args):
+    return jax.jit(lambda *a: body.derivatives(scan, *a)).lower(*args)
+
+
+def _assert_as_accurate(body, args, got, want):
+    """Some steps amplify rounding. Ours must then be about as near to float64 as the scan is."""
+    wide = copy.copy(body)
+    wide.dtype = wide.narrow = "float64"
+    args = *cast(args[:3], "float64"), (args[3][0], *cast(args[3][1:], "float64"))
+    exact = _compiled(wide, lax.scan, args).compile()(*args)
+    for ours, theirs, true in zip(
+        *map(jax.tree.leaves, cast((got, want, exact), "float64")), strict=True
+    ):
+        allowed = 3 * abs(theirs - true).max() + TOLERANCES[body.narrow] * abs(true).max(
+            initial=0.01
+        )
+        np.testing.assert_allclose(ours, true, rtol=0, atol=allowed)
 
 
 @jaxrnn.default_implementation("cpu")  # or the smallest steps would be left to XLA
-def compare(seed, draws):
-    """Returns what the body ran on, and how many of its derivatives' loops the kernel ran."""
-    body = Body(seed)
+def compare(seed, draws, order=2):
+    """Returns what the body ran on, its number of kernel calls, and if float64 had to judge."""
+    body, is_sensitive = Body(seed, order), False
     (entry,) = jaxrnn.explain(lambda *a: body.scan(jaxrnn.scan, *a), *body.draw(0))
-    assert "failed" not in entry.reason, entry
-    ours, theirs = (
-        jax.jit(lambda *a, s=scan: body.derivatives(s, *a)).lower(*body.draw(0))
-        for scan in (jaxrnn.scan, lax.scan)
-    )
+    ours, theirs = (_compiled(body, scan, body.draw(0)) for scan in (jaxrnn.scan, lax.scan))
     kernels = ours.as_text().count("custom_call @jaxrnn_")
     ours, theirs = ours.compile(), theirs.compile()
     for draw in range(draws):
         args = body.draw(draw)
         got, want = ours(*args), theirs(*args)
-        assert all(np.isfinite(array).all() for array in jax.tree.leaves(got))
+        assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
         # XLA's own derivative of a maximum is 0 / 0 if it rounds the operand in two ways.
         if not all(np.isfinite(array).all() for array in jax.tree.leaves(want)):
             print(seed, "has NaN unfused in draw", draw)
             continue
-        # Some derivatives are sums that cancel, as where a softmax follows a shift.
-        assert_close(got, want, 1e-9 if body.dtype == "float64" else 3e-4, floor=0.01)
-    return entry, kernels
+        assert all(np.isfinite(array).all() for array in jax.tree.leaves(got))
+        try:  # Some derivatives are sums that cancel, as where a softmax follows a shift.
+            assert_close(got, want, TOLERANCES[body.narrow], floor=0.01)
+        except AssertionError:
+            if body.narrow == "float64":
+                raise
+            _assert_as_accurate(body, args, got, want)
+            is_sensitive = True
+    args = body.draw(draws)
+    args[2].flat[random.Random(seed).randrange(args[2].size)] = np.nan
+    found = (jax.tree.map(np.isnan, run(*args)[0]) for run in (ours, theirs))
+    jax.tree.map(np.testing.assert_array_equal, *found)
+    return entry, kernels, is_sensitive
 
 
 if __name__ == "__main__":
@@ -219,13 +317,14 @@ if __name__ == "__main__":
     gc.set_threshold(50_000, 50, 100)
     jax.config.update("jax_traceback_in_locations_limit", 0)
     warnings.filterwarnings("error", "jaxrnn")
-    first, count, draws = map(int, sys.argv[1:])
+    first, count, draws, order = map(int, [*sys.argv[1:], 2][:4])
     tally = collections.Counter()
     for seed in range(first, first + count):
         try:
-            entry, kernels = compare(seed, draws)
-            outcome = f"{entry.implementation} with {kernels} kernel calls"
-            print(seed, outcome, entry.reason * (entry.implementation == "scan"), flush=True)
+            entry, kernels, is_sensitive = compare(seed, draws, order)
+            outcome = entry.implementation + ", judged by float64" * is_sensitive
+            reason = entry.reason * (entry.implementation == "scan")
+            print(seed, outcome, f"with {kernels} kernel calls", reason, flush=True)
         except Exception as error:
             outcome = "WRONG"
             print(seed, outcome, repr(error)[:600], flush=True)

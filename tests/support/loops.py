@@ -54,7 +54,8 @@ def check(function, *args, transform=with_gradient, tolerance=2e-5):
     """Returns the number of calls of the general kernel, and whether XLA still has a loop."""
     lowered = jax.jit(transform(jaxrnn.fuse(function))).lower(*args)
     got, want = lowered.compile()(*args), jax.jit(transform(function))(*args)
-    assert jax.tree.map(jnp.result_type, got) == jax.tree.map(jnp.result_type, want)
+    assert [a.dtype for a in jax.tree.leaves(got)] == [a.dtype for a in jax.tree.leaves(want)]
+    assert jax.tree.structure(got) == jax.tree.structure(want)
     assert_close(got, want, tolerance)
     text = lowered.as_text()
     return custom_calls(text).count(KERNEL), "stablehlo.while" in text

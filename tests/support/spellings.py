@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 from jax.nn import sigmoid
 
+import jaxrnn
 from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.body import Loop
 
@@ -215,8 +216,47 @@ def plain_gru(s):
 
 
 @spelling("GRU")
-def z_weights_the_candidate(s):
-    return unroll(gru(s, lambda z, h, n: h + z * (n - h)), blank(s.B, s.H), sequence(s))
+def update_as_a_difference(s):
+    return unroll(gru(s, lambda z, h, n: n + z * (h - n)), blank(s.B, s.H), sequence(s))
+
+
+@spelling("SimpleRNN")
+def offsets_in_order(s):
+    u, mean, bias = blank(s.H, s.H), blank(s.H), blank(s.H)
+    xs = blank(s.T, s.B, s.H)
+    return unroll(lambda h, x: jnp.tanh(h @ u + (x - mean) + bias + 1), blank(s.B, s.H), xs)
+
+
+@spelling("GRU")
+def pooled_and_averaged(s):
+    step = gru(s)
+
+    def body(carry, x):
+        h = step(carry[0], x)
+        return (h, jnp.maximum(carry[1], h), 0.9 * carry[2] + 0.1 * h), lax.top_k(h, 1)[0]
+
+    return lax.scan(body, (blank(s.B, s.H), *pair(s)), sequence(s))
+
+
+@spelling("LSTM")
+def our_own_cell(s):
+    w, u, b = blank(s.I, 4 * s.H), blank(s.H, 4 * s.H), blank(4 * s.H)
+
+    def step(state, x):
+        return jaxrnn.cells.lstm(x @ w + state[0] @ u + b, state[1])
+
+    return unroll(step, pair(s), sequence(s))
+
+
+@spelling("GRU")
+def our_own_step(s):
+    shapes = jax.eval_shape(lambda: jaxrnn.GRU.init(jax.random.key(0), s.I, s.H))
+    network = jax.tree.map(lambda a: blank(*a.shape), shapes)
+
+    def step(h, now):
+        return network.step(now[0], h, resets=now[1])[::-1]
+
+    return lax.scan(step, blank(1, s.B, s.H), (sequence(s), flags(s)))
 
 
 @spelling("GRU")
@@ -304,8 +344,7 @@ def linen_simple(s):
 
 @spelling("LSTM")
 def nnx_lstm(s):
-    from flax import nnx
-
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind the newest JAX
     rnn = nnx.RNN(nnx.LSTMCell(s.I, s.H, rngs=nnx.Rngs(0)))
     return rnn(blank(s.B, s.T, s.I))
 
@@ -385,7 +424,7 @@ def keras_stacked(s):
     return _keras(s, make)
 
 
-def _equinox(s, kind, *members):
+def _equinox(s, kind):
     import equinox as eqx
 
     shapes = eqx.filter_eval_shape(getattr(eqx.nn, kind), s.I, s.H, key=jax.random.key(0))
@@ -394,7 +433,7 @@ def _equinox(s, kind, *members):
         first = blank(s.H) if kind == "GRUCell" else (blank(s.H), blank(s.H))
         return unroll(lambda state, x: cell(x, state), first, xs)
 
-    return run, jax.tree.map(lambda a: blank(*members, *a.shape), shapes)
+    return run, jax.tree.map(lambda a: blank(*a.shape), shapes)
 
 
 @spelling("LSTM")
@@ -410,6 +449,6 @@ def equinox_under_vmap(s):
 
 
 @spelling("GRU")
-def equinox_ensemble(s):
-    run, cells = _equinox(s, "GRUCell", 2)
-    return jax.vmap(jax.vmap(run, (None, 0)), (0, None))(cells, blank(s.B, s.T, s.I))
+def equinox_with_vmap_in_the_step(s):
+    _, cell = _equinox(s, "GRUCell")
+    return unroll(lambda h, x: jax.vmap(cell)(x, h), blank(s.B, s.H), sequence(s))

@@ -7,7 +7,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrnn._fuse import routes
 from jaxrnn._ops.loop import graph
+from jaxrnn._ops.loop.body import Unfusable
+from jaxrnn._ops.loop.normalising import normalised
+
+
+def network_route(loop):
+    """Returns what `fuse` makes of a loop of any size, or None if that has no network in it."""
+    try:
+        route = routes.fastest(normalised(loop))
+    except Unfusable:
+        return None
+    return route if route.kind == "network" else None
+
+
+def recognise(loop):
+    """Returns the route's function, from the scan's operands to its results, or None."""
+    return (route := network_route(loop)) and route.run
+
+
+def operand_types(loop):
+    return [v.aval for v in loop.constants + loop.states] + [*map(loop.stacked, loop.inputs)]
 
 
 def random_operands(loop, seed=0):
@@ -20,8 +41,7 @@ def random_operands(loop, seed=0):
             return jax.random.split(jax.random.key(seed), shape)
         return jnp.asarray(rng.integers(2 if dtype == jnp.bool else 5, size=shape).astype(dtype))
 
-    types = [v.aval for v in loop.constants + loop.states] + [*map(loop.stacked, loop.inputs)]
-    return [draw(aval.shape, aval.dtype) for aval in types]
+    return [draw(aval.shape, aval.dtype) for aval in operand_types(loop)]
 
 
 def step_by_step(loop, *operands):

@@ -3,45 +3,56 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._core.arrays import Arrays
-from jaxrnn._core.mesh import explicit_mesh, run_on_auto_axes
+from jaxrnn._core.arrays import widened_type
+from jaxrnn._core.mesh import as_type, explicit_mesh, run_on_auto_axes
 from jaxrnn._core.weights import Weights
-from jaxrnn._fuse.recognition.polynomial import Product
+from jaxrnn._fuse.recognition.polynomial import Mismatch, Product, leaves
 from jaxrnn._fuse.recognition.recurrence import Recurrence
-from jaxrnn._fuse.recognition.stage import Sequences, delayed, last_step
 from jaxrnn._fuse.recognition.views import UNITS, View
-from jaxrnn._fuse.recognition.weights import Assembler
-from jaxrnn._ops.loop.body import Loop
+from jaxrnn._fuse.recognition.weights import Builder
+from jaxrnn._ops.loop import fission, graph, normalising
+from jaxrnn._ops.loop.body import Loop, Part, delayed, last_step
 from jaxrnn._ops.loop.graph import Value
+
+# Each has time first. That axis has size 1 for one step, and for what all steps share.
+Sequences: TypeAlias = Mapping[Value, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class NetworkCall:
+    """The runner of a loop's core, when that is a standard cell."""
+
     loop: Loop
     recurrence: Recurrence
+    platform: str
 
-    @property
-    def states(self) -> tuple[Value, ...]:
-        return tuple(view.value for view in self.recurrence.formula.states)
+    def split(self) -> fission.Split:
+        """Splits the loop around the cell. Raises `Mismatch` if a network cannot serve the rest."""
+        loop, unshared = self.loop, normalising.unshared(self.loop)
+        for op in graph.ancestors(loop.ops, [v for v in self._needs if v not in loop.varying]):
+            if op.outputs[0] in unshared:
+                raise Mismatch(f"its weights' gradient must pass through {op} at every step")
+        inputs = [value for value in self._needs if value in loop.varying]
+        split = fission.split(Part(loop), (), self._supplies, inputs)
+        if any(op in self.recurrence.products for op in split.after.loop.ops):
+            raise Mismatch("it also uses its gates, which a network does not give")
+        return split
 
-    @property
-    def needs(self) -> tuple[Value, ...]:
-        formula = self.recurrence.formula
+    @functools.cached_property
+    def _needs(self) -> list[Value]:
+        """The values that the network reads, apart from its first states."""
+        formula, serial = self.recurrence.formula, self.recurrence.step.serial
         views = [flag for case in self.recurrence.cases for flag in case.flags]
         for atom in (atom for gate in formula.from_h + formula.from_x for atom in gate.linear()):
-            views += atom[:2] if isinstance(atom, Product) else [atom] if atom else []
-        return tuple(dict.fromkeys(v.value for v in views if v.value not in self.states))
-
-    @property
-    def supplies(self) -> tuple[Value, ...]:
-        return tuple(self._supplies)
+            views += atom[:2] if isinstance(atom, Product) else filter(None, leaves(atom))
+        return list(dict.fromkeys(view.value for view in views if view.value not in serial))
 
     @functools.cached_property
     def _supplies(self) -> dict[Value, tuple[View, str, int]]:
@@ -54,39 +65,45 @@ class NetworkCall:
             for part, view in enumerate(views)
         }
 
-    @functools.cached_property
-    def _rows(self) -> list[int]:
-        """The groups come first, so that the last axis can be the network's batch."""
-        formula = self.recurrence.formula
-        return sorted(formula.states[0].rows, key=lambda row: (row not in formula.groups, row))
-
-    def __call__(self, arrays: Sequences, wanted: Collection[Value]) -> tuple[Sequences, Sequences]:
-        given = [value for value in self.supplies if value in wanted]
+    def __call__(self, core: Part, operands: list[Any]) -> list[jax.Array]:
+        loop = core.loop
+        given = dict(zip(loop.arguments, operands, strict=True))
+        fixed = [value for value in self._needs if value not in loop.inputs] + list(loop.states)
+        once = zip(fixed, graph.evaluate(self.loop.ops, given, fixed), strict=True)
+        arrays = {value: jnp.asarray(array, value.dtype)[None] for value, array in once}
+        arrays |= {value: given[value] for value in self._needs if value in loop.inputs}
 
         def run(*operands: jax.Array) -> list[jax.Array]:
-            return self._run(dict(zip(arrays, operands, strict=True)), given)
+            return self._run(dict(zip(arrays, operands, strict=True)), loop)
 
         if (mesh := explicit_mesh(map(jax.typeof, arrays.values()))) is not None:
-            specs = [self.loop.stacked(value).sharding.spec for value in (*self.states, *given)]
+            specs = [aval.sharding.spec for aval in loop.result_types]
             results = run_on_auto_axes(mesh, specs, run, *arrays.values())
         else:
             results = run(*arrays.values())
-        last, sequences = results[: len(self.states)], results[len(self.states) :]
-        return dict(zip(self.states, last, strict=True)), dict(zip(given, sequences, strict=True))
+        return list(map(as_type, results, loop.result_types))
 
-    def _run(self, arrays: Sequences, wanted: list[Value]) -> list[jax.Array]:
-        own, reverse = self.recurrence, self.loop.reverse
-        labels: list[int | str] = [*self._rows, UNITS]
-        states, supplies = own.formula.states, [self._supplies[value] for value in wanted]
+    def _run(self, arrays: Sequences, core: Loop) -> list[jax.Array]:
+        own, reverse, states = self.recurrence, self.loop.reverse, self.recurrence.formula.states
+        rows, supplies = sorted(states[0].rows), [self._supplies[v] for v in core.outputs]
+        labels: list[int | str] = [*rows, UNITS]
+        builder = Builder(own, arrays, rows, gains_from_16_bits=self.platform != "cpu")
         first = [view.read(arrays[view.value], labels) for view in states]
-        steps = (self.loop.length, *first[0].shape[1:-1])
-        assembler = Assembler(own, arrays, self._rows)
-        weights, x = assembler.weights_and_input()
-        outer = len(self._rows) - bool(set(self._rows) - own.formula.groups)  # all but the batch
-        x = jnp.broadcast_to(
-            x, (steps[0], *x.shape[1 : 1 + outer], *steps[1 + outer :], x.shape[-1])
-        )
-        where = functools.partial(self._where, arrays, steps)
+        if any(part.dtype != builder.dtype for part in first):
+            first = [part.astype(widened_type(builder.dtype)) for part in first]
+        steps, (weights, x) = (self.loop.length, *first[0].shape[1:-1]), builder.weights_and_input()
+        x = jnp.broadcast_to(x, (*steps, x.shape[-1]))
+
+        def holds(flag: View, setting: bool) -> jax.Array:
+            array = jnp.broadcast_to(flag.read(arrays[flag.value], labels), (*steps, 1))
+            return array if setting else ~array
+
+        def where(effect: str) -> jax.Array | None:
+            """Returns the steps and rows that have this effect, or None if none can have."""
+            cases = [case.flags for case in own.cases if getattr(case, effect)]
+            found = [functools.reduce(operator.and_, map(holds, c, c.values())) for c in cases]
+            return functools.reduce(operator.or_, found) if found else None
+
         resets, skips, clears = where("resets"), where("skips"), where("clears")
         zeroed = clears if clears is None or skips is None else _until_real(clears, skips)
         if zeroed is not None:
@@ -99,48 +116,34 @@ class NetworkCall:
 
         # `y` serves for h, except at skipped steps.
         all_states = any(part or (skips is not None and at != "new") for _, at, part in supplies)
-        call = functools.partial(self._call, all_states=all_states, precision=assembler.precision)
-        new, last = _mapped(call, outer, weights | {"x": x}, (seeds, resets, skips))
-
+        call = functools.partial(self._call, weights, all_states or own.shows_nan)
+        for _ in rows[1:]:  # a network has one axis of rows
+            call = jax.vmap(call, 1, 1)
+        new, last = call(x, seeds, resets, skips)
         carried = [_zero_where(zeroed, part) for part in new]
         if zeroed is not None:
             last = [_zero_where(last_step(zeroed, reverse), part) for part in last]
         if own.passes_nan:
-            spoilt = _nan_from_the_first(first[0], new[0], None if skips is None else x, reverse)
-            new, carried = ([spoilt * part for part in parts] for parts in (new, carried))
-            last = [last_step(spoilt, reverse) * part for part in last]
-        results = [view.write(part, labels) for view, part in zip(states, last, strict=True)]
+            found = delayed(_has_nan(*first), _has_nan(new[0]), reverse)
+            found |= False if skips is None else _has_nan(x)
+            spoilt = lax.cummax(found.astype(jnp.int8), reverse=reverse) > 0
+            new, carried = _with_nan(spoilt, new), _with_nan(spoilt, carried)
+            last = _with_nan(last_step(spoilt, reverse), last)
+        elif own.shows_nan and skips is not None:
+            new = _with_nan(skips & _has_nan(x, *new), new)
+        finals = {v.value: v.write(part, labels)[0] for v, part in zip(states, last, strict=True)}
+        results = [finals[state] for state in core.states]
         for view, moment, part in supplies:
             array = new[part] if moment == "new" else carried[part]
             array = delayed(first[part], array, reverse) if moment == "old" else array
             results.append(view.write(array, labels))
         return results
 
-    def _where(self, arrays: Sequences, steps: tuple[Any, ...], effect: str) -> jax.Array | None:
-        """The steps and rows whose case has this effect; None if no case has."""
-
-        def holds(flag: View, setting: bool) -> jax.Array:
-            array = flag.read(arrays[flag.value], [*self._rows, UNITS])
-            return array if setting else ~array
-
-        found = [
-            functools.reduce(operator.and_, map(holds, case.flags, case.flags.values()))
-            for case in self.recurrence.cases
-            if getattr(case, effect)
-        ]
-        if not found:
-            return None
-        return jnp.broadcast_to(functools.reduce(operator.or_, found), (*steps, 1))
-
-    def _call(
-        self, shared: Arrays, data: Any, *, all_states: bool, precision: Any
-    ) -> tuple[list[jax.Array], list[jax.Array]]:
-        """The states after each step (only h, without `all_states`), and after the last."""
-        (first, resets, skips), formula = data, self.recurrence.formula
-        x, reverse = shared["x"], self.loop.reverse
-        fields = {k: lax.squeeze(w, range(x.ndim - 1)) for k, w in shared.items() if k != "x"}
-        layers = ((Weights(fields.pop("w_ih", None), **fields),),)
-        network = formula.network(layers, reverse=reverse, activation=formula.activation)
+    def _call(self, weights: Weights, all_states: bool, *data: Any) -> tuple[list[Any], list[Any]]:
+        """Returns the states after each step (only h, without `all_states`), and after the last."""
+        x, first, resets, skips = data
+        formula, reverse = self.recurrence.formula, self.loop.reverse
+        network = formula.network(((weights,),), reverse=reverse, activation=formula.activation)
         y, state = network(
             x,
             first if len(first) == 2 else first[0],
@@ -148,22 +151,13 @@ class NetworkCall:
             resets=None if resets is None else resets.squeeze(-1),
             time_major=True,
             all_states=all_states,
-            precision=precision,
+            precision=self.recurrence.precision,
         )
         parts = jax.tree.leaves(state)
         if not all_states:
-            return [y], parts
+            return [y.astype(first[0].dtype)], parts
         every = [part.squeeze(0) for part in parts]
         return every, [last_step(part, reverse) for part in every]
-
-
-def _mapped(call: Callable[..., Any], axes: int, shared: Arrays, data: Any) -> Any:
-    """`call`, over the first `axes` axes of rows. An array in `shared` may have size 1 there."""
-    if not axes:
-        return call(shared, data)
-    in_axes = {name: None if array.shape[1] == 1 else 1 for name, array in shared.items()}
-    shared = {name: a if in_axes[name] else a.squeeze(1) for name, a in shared.items()}
-    return jax.vmap(functools.partial(_mapped, call, axes - 1), (in_axes, 1), 1)(shared, data)
 
 
 def _zero_where(flags: jax.Array | None, array: jax.Array) -> jax.Array:
@@ -177,13 +171,10 @@ def _until_real(clears: jax.Array, skips: jax.Array) -> jax.Array:
     return lax.cummax(_zero_where(skips, 2 * steps + clears.astype(jnp.uint32))) % 2 == 1
 
 
-def _nan_from_the_first(first: jax.Array, h: jax.Array, x: Any, reverse: bool) -> jax.Array:
-    """Ones; but NaN from the step that reads a NaN on, as where no reset or mask can remove it."""
+def _has_nan(*arrays: jax.Array) -> jax.Array:
+    return functools.reduce(operator.or_, (jnp.isnan(a).any(-1, keepdims=True) for a in arrays))
 
-    def has_nan(array: jax.Array) -> jax.Array:
-        return jnp.isnan(array).any(-1, keepdims=True)
 
-    found = delayed(has_nan(first), has_nan(h), reverse)
-    found = found if x is None else found | has_nan(x)
-    spoilt = lax.cummax(found.astype(jnp.int8), reverse=reverse) > 0
-    return jnp.where(spoilt, jnp.nan, 1).astype(h.dtype)
+def _with_nan(flags: jax.Array, parts: list[jax.Array]) -> list[jax.Array]:
+    """Puts a NaN back, since a network selects where the user's step multiplies by 0."""
+    return [jnp.where(flags, jnp.nan, 1).astype(part.dtype) * part for part in parts]

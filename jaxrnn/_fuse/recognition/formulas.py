@@ -4,15 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrnn._fuse.recognition.polynomial import (
-    ZERO,
-    Applied,
-    Mismatch,
-    Polynomial,
-    Product,
-    is_product,
-)
-from jaxrnn._fuse.recognition.reader import Step
+from jaxrnn._fuse.recognition.polynomial import Applied, Mismatch, Polynomial, Product, leaves
+from jaxrnn._fuse.recognition.reader import Core
 from jaxrnn._fuse.recognition.views import View
 from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN
 
@@ -29,21 +22,15 @@ class Formula:
     from_h: tuple[Polynomial, ...]  # products of h, and the bias that a GRU's r multiplies
     from_x: tuple[Polynomial, ...]  # all the rest
 
-    @property
-    def groups(self) -> set[int]:
-        """The axes of rows along which the recurrent weights differ, as in an ensemble."""
-        atoms = (atom for gate in self.from_h for atom in gate.linear())
-        return set().union(*(atom.matrix.rows for atom in atoms if isinstance(atom, Product)))
+
+def is_bias(atom: Any, step: Core) -> bool:
+    """Returns whether an atom, or the None of a constant, is the same for all steps and rows."""
+    views = filter(None, leaves(atom))
+    return all(isinstance(v, View) and v.value not in step.varying and not v.rows for v in views)
 
 
-def is_bias(atom: Any, step: Step, groups: set[int]) -> bool:
-    if isinstance(atom, View):
-        return atom.value not in step.varying and atom.rows <= groups
-    return atom is None
-
-
-def match(new: Mapping[View, Polynomial], step: Step) -> Formula:
-    """From what each state becomes. Raises `Mismatch` unless that is a standard cell."""
+def match(new: Mapping[View, Polynomial], step: Core) -> Formula:
+    """Takes what each state becomes. Raises `Mismatch` unless that is a standard cell."""
     if len(new) == 2:
         h, c = sorted(new, key=lambda state: len(new[state].terms))
         return _formula(LSTM, "tanh", (h, c), _lstm_gates(c, new[h], new[c]), step)
@@ -70,42 +57,35 @@ def _lstm_gates(c: View, new_h: Polynomial, new_c: Polynomial) -> list[Polynomia
     return [gate.argument for gate in (i, f, g, o)]
 
 
-def _gru(h: View, new_h: Polynomial, step: Step) -> Formula:
+def _gru(h: View, new_h: Polynomial, step: Core) -> Formula:
     z, n = _only(new_h.applied("logistic")), _only(new_h.applied("tanh"))
     r = _only(n.argument.applied("logistic"))
     outer, inner = n.argument.factored(r)
-    if new_h == _of(n) + _of(z, h) - _of(z, n):
-        update = z.argument
-    elif new_h == _of(h) + _of(z, n) - _of(z, h):
-        update = z.argument.times(-1)  # The network's z is 1 - σ(a), which is σ(-a).
-    else:
+    if new_h == _of(h) + _of(z, n) - _of(z, h):
+        # A network would have to write z as 1 - σ(-a), which loses a small z's digits.
+        raise Mismatch("its update gate weights the candidate, where a network's weights the state")
+    if new_h != _of(n) + _of(z, h) - _of(z, n):
         raise Mismatch
-    gru = _formula(GRU, "tanh", (h,), [r.argument, update, outer + _products(inner, h)], step)
+    gru = _formula(GRU, "tanh", (h,), [r.argument, z.argument, outer + _products(inner, h)], step)
     bias = inner - _products(inner, h)
-    if _products(outer, h) or not all(is_bias(atom, step, gru.groups) for atom in bias.linear()):
+    if _products(outer, h) or not all(is_bias(atom, step) for atom in bias.linear()):
         raise Mismatch
     return dataclasses.replace(gru, from_h=(*gru.from_h[:2], inner))
 
 
 def _products(gate: Polynomial, h: View) -> Polynomial:
-    return gate.select(lambda atom: is_product(atom, h, h.width))
+    return gate.select(lambda atom: isinstance(atom, Product) and atom.factor == (h, h.width))
 
 
-def _formula(
-    network: type[Network],
-    activation: str,
-    states: tuple[View, ...],
-    gates: list[Polynomial],
-    step: Step,
-) -> Formula:
+def _formula(network: Any, activation: str, states: Any, gates: list[Any], step: Core) -> Formula:
     from_h = tuple(_products(gate, states[0]) for gate in gates)
     from_x = tuple(gate - recurrent for gate, recurrent in zip(gates, from_h, strict=True))
     for atom in (atom for gate in from_x for atom in gate.linear()):
         view = atom.source if isinstance(atom, Product) else atom
-        if isinstance(view, Applied) or (view is not None and view.value in step.serial):
+        if isinstance(view, Applied) or (isinstance(view, View) and view.value in step.serial):
             raise Mismatch
     # A network would work out a shared gate twice, as in an MGU, and multiply by zeros for one that
     # does not see h.
-    if ZERO in from_h or len(set(gates)) < len(gates):
+    if not all(from_h) or len(set(gates)) < len(gates):
         raise Mismatch
     return Formula(network, activation, states, from_h, from_x)

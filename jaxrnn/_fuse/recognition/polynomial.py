@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from jaxrnn._fuse.recognition.views import View
+from jaxrnn._ops.loop.body import Unfusable
 
 _MOST_TERMS = 256
 
 
-class Mismatch(Exception):
-    """The loop is not known to be made of standard cells."""
+class Mismatch(Unfusable):
+    """The states are not known to be those of a standard cell."""
+
+    def __init__(self, reason: str = "its formula is that of no LSTM, GRU or simple RNN") -> None:
+        super().__init__(reason)
 
 
 class Product(NamedTuple):
@@ -20,9 +24,9 @@ class Product(NamedTuple):
     matrix: View
     depth: int
 
-
-def is_product(atom: Any, source: View, depth: int) -> bool:
-    return isinstance(atom, Product) and (atom.source, atom.depth) == (source, depth)
+    @property
+    def factor(self) -> tuple[View, int]:
+        return self.source, self.depth
 
 
 class Applied(NamedTuple):
@@ -30,8 +34,22 @@ class Applied(NamedTuple):
     argument: "Polynomial"
 
 
+class Sum(NamedTuple):
+    """Two addends, such as an input and a bias, that meet before any other joins them."""
+
+    left: "Polynomial"
+    right: "Polynomial"
+
+
+def leaves(atom: Any) -> list[Any]:
+    """Returns the atoms that a `Sum` adds, at any depth. Any other atom is its own only leaf."""
+    if not isinstance(atom, Sum):
+        return [atom]
+    return [leaf for side in atom for inner in side.linear() for leaf in leaves(inner)]
+
+
 class Polynomial:
-    """Its atoms are `View`s, `Product`s and `Applied` functions, none of them ever squared.
+    """Its atoms are `View`s, `Product`s, `Sum`s and `Applied` functions, none ever squared.
 
     The terms keep the order of the program, so that every process traces the same sums.
     """
@@ -98,6 +116,3 @@ class Polynomial:
         """Those terms of a linear polynomial whose atom, or None, passes the test."""
         terms = zip(self.linear(), self.terms.items(), strict=True)
         return Polynomial(term for atom, term in terms if is_kept(atom))
-
-
-ZERO, ONE = Polynomial(), Polynomial.of()

@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn._fuse.recognition.polynomial import ONE, ZERO, Applied, Mismatch, Polynomial, Product
+from jaxrnn._core.arrays import widened_type
+from jaxrnn._fuse.recognition.polynomial import Applied, Mismatch, Polynomial, Product, Sum
 from jaxrnn._fuse.recognition.relu import is_relu
-from jaxrnn._fuse.recognition.views import DEPTH, UNITS, Axis, View, origin, pieces, scalar
+from jaxrnn._fuse.recognition.views import DEPTH, UNITS, Axis, View, origin, pieces
+from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.graph import Op, Value
 
+ZERO, ONE = Polynomial(), Polynomial.of()
 # A flag is a boolean for each row that does not depend on the cell's state.
 Flags: TypeAlias = Mapping[View, bool]
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}
@@ -24,38 +27,55 @@ class Undecided(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Core:
     """What all readings of one group of states share."""
 
-    makers: Mapping[Value, Op]  # but not of the values that an earlier stage supplies
+    producers: Mapping[Value, Op]
     serial: set[Value]  # the group's states, and what depends on them
     varying: set[Value]
-    zeros: Collection[Value]  # constants that are known to be 0
-    dtype: Any
+    dtype: Any  # of the recurrent products' factors
     precision: Any
+
+    @property
+    def types(self) -> tuple[Any, Any]:
+        """A cell with 16-bit products may do the rest in float32, as a network always does."""
+        return self.dtype, widened_type(self.dtype)
+
+    def origin(self, view: View) -> View:
+        """Also looks through casts between the cell's types, but for those that round an input."""
+        view = origin(view, self.producers)
+        op = self.producers.get(view.value)
+        if op is None or op.name != "convert_element_type":
+            return view
+        source, result = op.inputs[0], view.value
+        is_input = result in self.varying and result not in self.serial
+        rounds_input = is_input and result.dtype == self.dtype
+        if rounds_input or not (source.dtype in self.types and result.dtype in self.types):
+            return view
+        return self.origin(View(source, view.axes))
 
 
 class Reader:
     """A value that is not serial is an atom, unless it is a number, a sum or an input's product."""
 
-    def __init__(self, step: Step, flags: Flags, *, from_zero: bool = False) -> None:
+    def __init__(self, step: Core, flags: Flags, *, from_zero: bool = False) -> None:
         self.step, self.flags, self.from_zero = step, flags, from_zero
         self.found: dict[View, Polynomial] = {}  # each after those that it is made of
         self.flagged: set[str] = set()  # the operations by which a flag removed a serial value
         self._numbers: dict[tuple[View, bool], Any] = {}
 
     def polynomial(self, view: View) -> Polynomial:
-        view = origin(view, self.step.makers)
+        view = self.step.origin(view)
         if view not in self.found:
-            if view.value.dtype != self.step.dtype:
-                raise Mismatch
+            if view.value.dtype not in self.step.types:
+                raise Mismatch(f"it mixes {view.value.dtype} with products in {self.step.dtype}")
             read = self._serial if view.value in self.step.serial else self._known
-            self.found[view] = read(view, self.step.makers.get(view.value))
+            self.found[view] = read(view, self.step.producers.get(view.value))
         return self.found[view]
 
     def number(self, view: View, *, with_flags: bool = True) -> Any:
         """The finite number that fills the block, or None."""
-        key = origin(view, self.step.makers), with_flags
+        key = origin(view, self.step.producers), with_flags
         if key not in self._numbers:
             with np.errstate(all="ignore"):
                 number = self._number(*key)
@@ -63,14 +83,12 @@ class Reader:
         return self._numbers[key]
 
     def _number(self, view: View, with_flags: bool) -> Any:
-        value, op = view.value, self.step.makers.get(view.value)
+        value, op = view.value, self.step.producers.get(view.value)
         is_real = any(jnp.issubdtype(value.dtype, k) for k in (jnp.floating, jnp.integer, bool))
         if value in self.step.serial or not is_real:
             return None
-        if value in self.step.zeros:
-            return np.zeros((), value.dtype)
         if value.literal is not None:
-            return scalar(value)
+            return graph.scalar(value)
         if value.dtype == bool and not (op and op.name == "not"):
             if not with_flags or UNITS in view.labels:
                 return None
@@ -99,7 +117,10 @@ class Reader:
             return ONE.times(float(number))
         if op and op.name in ("add", "sub"):
             left, right = (self.polynomial(view.operand(value)) for value in op.inputs)
-            return left + right if op.name == "add" else left - right
+            # A 16-bit sum rounds coarsely, so one that has no product is computed as written.
+            atoms = (*left.linear(), *right.linear())
+            if view.value.dtype.itemsize > 2 or any(isinstance(a, Product) for a in atoms):
+                return self._sum(left, right if op.name == "add" else right.times(-1))
         if op and op.name == "dot_general" and (factors := self._factors(view, op)):
             return self._product(*factors)
         return Polynomial.of(view)
@@ -111,7 +132,7 @@ class Reader:
             return self._product(*factors)
         if op.name == "select_n" and op.inputs[0].dtype == bool:
             if (chosen := self.number(view.operand(op.inputs[0]))) is None:
-                raise Mismatch
+                raise Mismatch(f"{op} is no mask or reset of whole rows")
             self.flagged.add(op.name)
             return self._operand(view, op.inputs[1 + int(chosen)])
         is_function = op.name in ("logistic", "tanh", "exp") and not op.params.get("accuracy")
@@ -119,25 +140,45 @@ class Reader:
             argument = self._operand(view, op.inputs[0])
             return Polynomial.of(Applied(op.name if is_function else "relu", argument))
         if op.name not in {*_ARITHMETIC, "div"}:
-            raise Mismatch
+            raise Mismatch(f"its step has {op}")
         left, right = (self._operand(view, value) for value in (op.inputs[0], op.inputs[-1]))
         match op.name:
             case "add":
-                return _tanh_as_sigmoid(left + right)
+                return _tanh_as_sigmoid(self._sum(left, right))
             case "sub":
-                return left - right
+                return self._sum(left, right.times(-1))
             case "neg":
                 return left.times(-1)
             case "div":
                 return left * _reciprocal(right)
-        pairs = zip(op.inputs, (left, right), strict=True)
-        if any(not factor and value not in self.step.serial for value, factor in pairs):
-            self.flagged.add(op.name)
+        for value, factor in zip(op.inputs, (left, right), strict=True):
+            if not factor and value not in self.step.serial:
+                if self.number(view.operand(value), with_flags=False) == 0:
+                    raise Mismatch  # to drop the other factor would hide its NaN
+                self.flagged.add(op.name)
         return left * right
+
+    def _sum(self, left: Polynomial, right: Polynomial) -> Polynomial:
+        """A product may join a sum anywhere. Inputs, biases and numbers keep their grouping."""
+
+        def is_offset(atom: Any) -> bool:
+            is_known = isinstance(atom, View) and atom.value not in self.step.serial
+            return is_known or isinstance(atom, Sum)
+
+        one, other = (
+            Polynomial(term for term in side.terms.items() if all(map(is_offset, term[0])))
+            for side in (left, right)
+        )
+        if one and other:
+            left, right = left - one, right - other + Polynomial.of(Sum(one, other))
+        total = left + right
+        if len(total.terms) < len(left.terms | right.terms):
+            raise Mismatch  # terms that cancel would still round, and pass on a NaN
+        return total
 
     def _operand(self, view: View, value: Value) -> Polynomial:
         block = view.operand(value)
-        number = self.number(block) if value.dtype == self.step.dtype else None
+        number = self.number(block) if value.dtype in self.step.types else None
         return self.polynomial(block) if number is None else ONE.times(float(number))
 
     def _factors(self, view: View, op: Op) -> tuple[View, View, int] | None:
@@ -158,22 +199,21 @@ class Reader:
             axes = (given[n] if n in given else next(free) for n in range(len(value.shape)))
             views.append(View(value, tuple(axes)))
         source, matrix = views if is_varying[0] else views[::-1]
-        return None if UNITS in source.labels else (source, matrix, depth)
+        return None if UNITS in source.labels or matrix.rows else (source, matrix, depth)
 
     def _product(self, source: View, matrix: View, depth: int) -> Polynomial:
-        makers = self.step.makers
-        source = origin(source, makers)
+        source, matrix = self.step.origin(source), self.step.origin(matrix)
         if source.value not in self.step.serial:
             source = source.along(DEPTH, label=UNITS)
-            return Polynomial.of(Product(source, origin(matrix, makers), depth))
-        op = makers.get(source.value)
+            return Polynomial.of(Product(source, matrix, depth))
+        op = self.step.producers.get(source.value)
         if op and op.name == "concatenate":
             return sum((self._product(*part) for part in _parts(op, source, matrix)), ZERO)
         total = ZERO
         for atom, factor in self.polynomial(source.along(DEPTH, label=UNITS)).linear().items():
-            if not isinstance(atom, View):
+            if not isinstance(atom, View) or atom.value not in self.step.serial:
                 raise Mismatch
-            total += Polynomial.of(Product(atom, origin(matrix, makers), depth), times=factor)
+            total += Polynomial.of(Product(atom, matrix, depth), times=factor)
         return total
 
 

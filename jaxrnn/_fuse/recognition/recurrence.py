@@ -4,9 +4,8 @@ The step is read once for each setting of its flags. One reading must be the cel
 the others must be that cell from a zero state, or must keep the old state, or must give zeros.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,7 @@ import jax
 from jaxrnn._core.arrays import FLOAT_TYPES
 from jaxrnn._fuse.recognition import formulas
 from jaxrnn._fuse.recognition.polynomial import Mismatch, Polynomial
-from jaxrnn._fuse.recognition.reader import Flags, Reader, Step, Undecided
+from jaxrnn._fuse.recognition.reader import Core, Flags, Reader, Undecided
 from jaxrnn._fuse.recognition.skipped import check_discarded
 from jaxrnn._fuse.recognition.views import UNITS, Axis, View
 from jaxrnn._ops.loop import graph
@@ -24,7 +23,7 @@ from jaxrnn._ops.loop.graph import Op, Value
 _MOST_FLAGS = 4
 
 
-class Case(NamedTuple):
+class Effect(NamedTuple):
     """What a step does to the rows that have these flags."""
 
     flags: Flags
@@ -35,46 +34,52 @@ class Case(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
-    step: Step
+    step: Core
     formula: formulas.Formula
-    cases: tuple[Case, ...]
+    cases: tuple[Effect, ...]
     # Like the formula's states: what the cell makes of them, and what the step then carries on.
     new_states: tuple[View, ...]
     next_states: tuple[View, ...]
     passes_nan: bool  # its flags act by multiplying, which leaves a NaN as it is
+    shows_nan: bool  # an output is multiplied by the mask, and so shows a skipped step's NaN
     products: tuple[Op, ...]  # the recurrent ones
 
+    @property
+    def precision(self) -> Any:
+        """None would be the default where the network is traced, and not where the loop was."""
+        return self.step.precision or jax.lax.Precision.DEFAULT
 
-def read(
-    loop: Loop, states: Sequence[Value], makers: Mapping[Value, Op], zeros: Collection[Value]
-) -> Recurrence:
-    """For states that depend on each other, and on no other that is yet to be solved."""
+
+def read(loop: Loop, states: Sequence[Value]) -> Recurrence:
+    """Takes one of the loop's `cells`. Raises `Mismatch` unless a network computes those states."""
     first, carried = states[0], dict(zip(loop.states, loop.next_states, strict=True))
-    serial = graph.descendants(loop.ops, states)
-    ops = graph.ancestors(loop.ops, map(carried.__getitem__, states))
-    products = tuple(op for op in ops if op.name == "dot_general" and op.outputs[0] in serial)
-    is_alike = all((s.shape, s.dtype) == (first.shape, first.dtype) for s in states)
-    if len(states) > 2 or not (products and is_alike and first.dtype in FLOAT_TYPES):
+    serial, cycle = graph.descendants(loop.ops, states), loop.cycles[tuple(states)]
+    products = tuple(op for op in loop.ops if op.name == "dot_general" and op.outputs[0] in cycle)
+    dtype = next(value.dtype for value in products[0].inputs if value in serial)
+    is_alike = all(state.shape == first.shape and state.dtype in FLOAT_TYPES for state in states)
+    if len(states) > 2 or not is_alike or dtype not in FLOAT_TYPES or 0 in first.shape:
         raise Mismatch
     precision = products[0].params["precision"]
-    if not isinstance(precision, tuple | None):  # a dot algorithm, which may round its operands
-        raise Mismatch
-    step = Step(makers, serial, loop.varying, zeros, first.dtype, precision)
+    if not isinstance(precision, tuple | None):
+        raise Mismatch(f"{products[0]} names an algorithm, which may round its factors")
+    step = Core(graph.producers(loop.ops), serial, loop.varying, dtype, precision)
+    reasons = []
     for n, width in reversed(list(enumerate(first.shape))):
         is_split = any(state.aval.sharding.spec[n] for state in states)
         if is_split or jax.export.is_symbolic_dim(width):
             continue
         axes = tuple(Axis.of(UNITS if k == n else k, size) for k, size in enumerate(first.shape))
-        with contextlib.suppress(Mismatch):
-            return _read(
-                loop, step, {View(s, axes): View(carried[s], axes) for s in states}, products
-            )
-    raise Mismatch
+        views = {View(state, axes): View(carried[state], axes) for state in states}
+        try:
+            return _read(loop, step, views, products)
+        except Mismatch as reason:
+            reasons.append(reason)
+        except RecursionError:  # no cell is hundreds of operations deep
+            break
+    raise reasons[0] if reasons else Mismatch
 
 
-def _read(
-    loop: Loop, step: Step, carried: dict[View, View], products: tuple[Op, ...]
-) -> Recurrence:
+def _read(loop: Loop, step: Core, carried: dict[View, View], products: Any) -> Recurrence:
     readings = list(_readings(step, {}, lambda r: {s: r.polynomial(v) for s, v in carried.items()}))
     plain, formula = _plain_reading(readings, step)
     next_states = tuple(carried[state] for state in formula.states)
@@ -82,29 +87,30 @@ def _read(
     new_states = tuple(_earliest(plain, *pair) for pair in zip(ordinary, next_states, strict=True))
     fresh = list(map(Reader(step, plain.flags, from_zero=True).polynomial, new_states))
 
-    def case(reader: Reader) -> Case:
+    def case(reader: Reader) -> Effect:
         after = list(map(reader.polynomial, next_states))
         if after == list(map(Polynomial.of, formula.states)):
-            return Case(reader.flags, skips=True)
+            return Effect(reader.flags, skips=True)
         new, clears = list(map(reader.polynomial, new_states)), not any(after)
         if new in (ordinary, fresh) and (clears or after == new):
-            return Case(reader.flags, resets=new == fresh, clears=clears)
-        raise Mismatch
+            return Effect(reader.flags, resets=new == fresh, clears=clears)
+        raise Mismatch("one of its flags neither skips a step nor sets the state to zero")
 
     cases = tuple(found for r, _ in readings for _, found in _readings(step, r.flags, case))
-    skips = [case for case in cases if case.skips]
+    skips = [Reader(step, case.flags) for case in cases if case.skips]
     for skip in skips:
-        check_discarded(loop, Reader(step, skip.flags), new_states)
+        check_discarded(loop, skip, new_states)
     # Backwards, a network's resets lie between real steps, where the loop's lie on them.
     if loop.reverse and skips and any(case.resets or case.clears for case in cases):
-        raise Mismatch
-    passes_nan = set().union(*(reader.flagged for reader, _ in readings)) == {"mul"}
-    return Recurrence(step, formula, cases, new_states, next_states, passes_nan, products)
+        raise Mismatch("it runs backwards with both a mask and resets")
+    flagged = set().union(*(reader.flagged for reader, _ in readings))
+    if len(flagged) > 1:
+        raise Mismatch("it masks or resets both by `where` and by a product, which passes NaN on")
+    nans = "mul" in flagged, any(skip.flagged for skip in skips)
+    return Recurrence(step, formula, cases, new_states, next_states, *nans, products)
 
 
-def _readings(
-    step: Step, flags: Flags, read: Callable[[Reader], Any]
-) -> Iterator[tuple[Reader, Any]]:
+def _readings(step: Core, flags: Flags, read: Callable[..., Any]) -> Iterator[tuple[Reader, Any]]:
     """What `read` gives for each setting of the further flags that it asks for."""
     reader = Reader(step, flags)
     try:
@@ -118,13 +124,14 @@ def _readings(
         yield reader, result
 
 
-def _plain_reading(
-    readings: list[tuple[Reader, Any]], step: Step
-) -> tuple[Reader, formulas.Formula]:
+def _plain_reading(readings: list[Any], step: Core) -> tuple[Reader, formulas.Formula]:
+    reasons = []
     for reader, new in readings:
-        with contextlib.suppress(Mismatch):
+        try:
             return reader, formulas.match(new, step)
-    raise Mismatch
+        except Mismatch as reason:
+            reasons.append(reason)
+    raise next((reason for reason in reasons if reason.args != Mismatch().args), reasons[0])
 
 
 def _earliest(reader: Reader, polynomial: Polynomial, like: View) -> View:

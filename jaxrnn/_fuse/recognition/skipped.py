@@ -8,18 +8,20 @@ from jaxrnn._fuse.recognition.polynomial import Mismatch
 from jaxrnn._fuse.recognition.reader import Reader, Undecided
 from jaxrnn._fuse.recognition.relu import is_relu
 from jaxrnn._fuse.recognition.views import UNITS, Axis, View
+from jaxrnn._ops.loop import operations
 from jaxrnn._ops.loop.body import Loop
 from jaxrnn._ops.loop.graph import Op, Value
 
-# Only those with finite slopes, so that a zero cotangent stays zero whatever they are given.
-_ELEMENTWISE = {"add", "sub", "mul", "neg", "max", "tanh", "logistic", "select_n"}
-_ELEMENTWISE |= {"convert_element_type", "copy", "pvary", "reshard", "sharding_constraint"}
+_USED = "it uses what its cell computes at masked steps, which a network skips"
+# Any other rearrangement could move elements between rows, and keep the shape.
+_MOVES = {"transpose", "concatenate", "split", "slice", "reshape", "squeeze"}
 
 
 def check_discarded(loop: Loop, reader: Reader, new_states: Sequence[View]) -> None:
     """Raises `Mismatch` if a result may depend on `new_states`, in rows with the reader's flags.
 
-    It follows them forwards, row by row, through any read-out or later cell.
+    It follows them forwards, row by row, through any read-out or later cell. If a product with
+    zero discards them, it notes "mul" in the reader's `flagged`.
     """
     stale = {
         view.value: {n: axis for n, axis in enumerate(view.axes) if isinstance(axis.label, int)}
@@ -31,19 +33,20 @@ def check_discarded(loop: Loop, reader: Reader, new_states: Sequence[View]) -> N
             continue
         rows = stale[reached[0]]
         if any(stale[value] != rows for value in reached):
-            raise Mismatch
+            raise Mismatch(_USED)
         rows = {_place(op, reached, n): axis for n, axis in rows.items()}
         if not _is_bounded(op):
-            raise Mismatch
+            raise Mismatch(_USED)
         if any(value in stale for value in _inputs_used(op, rows, reader)):
             stale |= {value: rows for value in op.outputs if value not in stale}
     if any(value in stale for value in loop.results):
-        raise Mismatch
+        raise Mismatch(_USED)
 
 
 def _is_bounded(op: Op) -> bool:
-    moves = {"dot_general", "transpose", "concatenate", "split", "slice", "reshape", "squeeze"}
-    return op.name in _ELEMENTWISE or op.name in moves or is_relu(op)
+    own = operations.of(op)
+    keeps_rows = own.kind is not operations.Kind.REARRANGEMENT or op.name in _MOVES
+    return (own.has_finite_slope and keeps_rows) or is_relu(op)
 
 
 def _place(op: Op, reached: list[Value], n: int) -> int:
@@ -54,7 +57,7 @@ def _place(op: Op, reached: list[Value], n: int) -> int:
     if op.name == "dot_general":
         (summed, paired), side = op.params["dimension_numbers"], op.inputs.index(reached[0])
         if len(reached) > 1 or n in summed[side]:
-            raise Mismatch
+            raise Mismatch(_USED)
         order = [(side, axis) for axis in paired[side]]
         for k, value in enumerate(op.inputs):
             order += [(k, a) for a in range(len(value.shape)) if a not in (*summed[k], *paired[k])]
@@ -62,7 +65,7 @@ def _place(op: Op, reached: list[Value], n: int) -> int:
     kept = slice(n + 1) if op.name in ("reshape", "squeeze") else slice(n, n + 1)
     is_transposed = op.name == "reshape" and op.params["dimensions"] is not None
     if is_transposed or any(value.shape[kept] != shape[kept] for value in op.outputs):
-        raise Mismatch
+        raise Mismatch(_USED)
     return n
 
 
@@ -75,6 +78,7 @@ def _inputs_used(op: Op, rows: dict[int, Axis], reader: Reader) -> Sequence[Valu
             return reader.number(View(result, axes).operand(value))
 
     if op.name == "mul" and any(number(value) == 0 for value in op.inputs):
+        reader.flagged.add(op.name)
         return ()
     is_flagged = op.name == "select_n" and op.inputs[0].dtype == bool
     if is_flagged and (chosen := number(op.inputs[0])) is not None:

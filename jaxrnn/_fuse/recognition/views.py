@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import lax
 
+from jaxrnn._ops.loop import operations
 from jaxrnn._ops.loop.graph import Op, Value
 
 # An axis runs over a cell's units, over what a product sums, or, as a number, over rows.
 UNITS, DEPTH = "units", "depth"
-_COPIES = {"convert_element_type", "copy", "pvary", "reshard", "sharding_constraint"}
 
 
 class Axis(NamedTuple):
@@ -85,16 +84,9 @@ class View(NamedTuple):
         return lax.reshape(array, (array.shape[0], *self.value.shape))
 
 
-def scalar(value: Value) -> np.ndarray | None:
-    """The number in a literal, if it holds one and no device is needed to read it."""
-    if value.literal is None or value.shape or isinstance(value.literal, jax.Array):
-        return None
-    return np.asarray(value.literal, value.dtype)
-
-
-def origin(view: View, makers: Mapping[Value, Op]) -> View:
-    """The same elements, in the earliest value that holds them as one block."""
-    while (op := makers.get(view.value)) and (earlier := _before(op, view, makers)):
+def origin(view: View, producers: Mapping[Value, Op]) -> View:
+    """Returns the same elements, in the earliest value that holds them as one block."""
+    while (op := producers.get(view.value)) and (earlier := _before(op, view)):
         view = earlier
     return view
 
@@ -109,12 +101,12 @@ def pieces(op: Op, view: View) -> list[View]:
     ]
 
 
-def _before(op: Op, view: View, makers: Mapping[Value, Op]) -> View | None:
+def _before(op: Op, view: View) -> View | None:
     if not op.inputs or op.inputs[0].dtype != view.value.dtype:
         return None
     first, params, axes = op.inputs[0], op.params, list(view.axes)
     match op.name:
-        case name if name in _COPIES:
+        case _ if (own := operations.of(op)).kind is operations.Kind.IDENTITY and own.is_linear:
             pass
         case "broadcast_in_dim":
             kept = tuple(axes[n] for n in params["broadcast_dimensions"])
@@ -130,16 +122,6 @@ def _before(op: Op, view: View, makers: Mapping[Value, Op]) -> View | None:
             return _reshaped(view, first)
         case "slice" if all(stride == 1 for stride in params["strides"] or ()):
             axes = list(map(Axis.moved, axes, params["start_indices"]))
-        case "dynamic_slice":
-            starts = [View(value, ()) for value in op.inputs[1:]]
-            return _sliced(View(first, view.axes), dict(enumerate(starts)), op, makers)
-        case "gather" if len(op.inputs[1].shape) == 1:  # a slice, where any size is symbolic
-            numbers = params["dimension_numbers"]
-            for n in numbers.collapsed_slice_dims:
-                axes.insert(n, Axis())
-            indexed = enumerate(numbers.start_index_map)
-            indices = {n: View(op.inputs[1], (Axis(start=k),)) for k, n in indexed}
-            return _sliced(View(first, tuple(axes)), indices, op, makers)
         case "split":
             n = params["axis"]
             axes[n] = axes[n].moved(sum(params["sizes"][: op.outputs.index(view.value)]))
@@ -153,17 +135,6 @@ def _before(op: Op, view: View, makers: Mapping[Value, Op]) -> View | None:
         case _:
             return None
     return View(first, tuple(axes))
-
-
-def _sliced(view: View, starts: dict[int, View], op: Op, makers: Mapping[Value, Op]) -> View | None:
-    """Only for literal starts that need no clamping."""
-    axes = list(view.axes)
-    for n, block in starts.items():
-        start, size = scalar(origin(block, makers).value), op.params["slice_sizes"][n]
-        if start is None or not Axis(None, int(start), size).fits(view.value.shape[n]):
-            return None
-        axes[n] = axes[n].moved(int(start))
-    return View(view.value, tuple(axes))
 
 
 def _reshaped(view: View, value: Value) -> View | None:

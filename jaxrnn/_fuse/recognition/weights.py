@@ -14,61 +14,73 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrnn._core.arrays import widened_type
+from jaxrnn._core.weights import Weights
 from jaxrnn._fuse.recognition.formulas import is_bias
-from jaxrnn._fuse.recognition.polynomial import Product, is_product
+from jaxrnn._fuse.recognition.polynomial import Polynomial, Product, Sum
 from jaxrnn._fuse.recognition.recurrence import Recurrence
 from jaxrnn._fuse.recognition.views import DEPTH, UNITS, View
 from jaxrnn._ops.loop.graph import Value
 
-# The factor of each `View` or `Product`, and under None a constant.
-Sum: TypeAlias = dict[Any, float]
+# The factor of each `View`, `Product` or `Sum`, and under None a constant.
+Terms: TypeAlias = dict[Any, float]
 
 
 @dataclasses.dataclass(frozen=True)
-class Assembler:
+class Builder:
     recurrence: Recurrence
     arrays: Mapping[Value, jax.Array]
     rows: Sequence[int]
+    gains_from_16_bits: bool  # whether the platform multiplies faster in them
+
+    @functools.cached_property
+    def dtype(self) -> Any:
+        """The network's type: the products' own if that loses nothing, and else the wide one.
+
+        A factor must not be folded into 16-bit weights. Weights that the step casts to float16
+        must get their gradient in float32, since its sum over time may overflow.
+        """
+        formula, own = self.recurrence.formula, self.recurrence.step.dtype
+        terms = [term for gate in formula.from_h + formula.from_x for term in gate.linear().items()]
+        has_factor = any(atom is not None and abs(factor) != 1 for atom, factor in terms)
+        is_mixed = any(a.dtype != own for a in self.arrays.values() if a.dtype != bool)
+        is_plain = all(isinstance(a, Product) or is_bias(a, self.recurrence.step) for a, _ in terms)
+        may_round = self.gains_from_16_bits and own == jnp.bfloat16 and is_plain
+        return widened_type(own) if has_factor or (is_mixed and not may_round) else own
 
     @property
     def width(self) -> int:
         return self.recurrence.formula.states[0].width
 
-    @property
-    def precision(self) -> Any:
-        """None would be the default where this is traced, and not where the loop was."""
-        return self.recurrence.step.precision or lax.Precision.DEFAULT
-
-    def weights_and_input(self) -> tuple[dict[str, jax.Array], jax.Array]:
-        """The fields of `Weights`, and `x`. The network does the inputs' products where it can."""
-        formula, step = self.recurrence.formula, self.recurrence.step
-        from_x, groups = [gate.linear() for gate in formula.from_x], formula.groups
+    def weights_and_input(self) -> tuple[Weights, jax.Array]:
+        """The network does the inputs' products itself where all gates multiply the same ones."""
+        formula = self.recurrence.formula
+        is_shared = functools.partial(is_bias, step=self.recurrence.step)
         from_h = [gate.linear() for gate in formula.from_h]
-        is_shared = functools.partial(is_bias, step=step, groups=groups)
+        from_x = [_with_bias_apart(gate.linear(), is_shared) for gate in formula.from_x]
         weights = {"w_hh": self._matrix(from_h, formula.states[0], self.width)}
         for name, gates in (("b_ih", from_x), ("b_hh", from_h)):
             if any(biases := _select(gates, is_shared)):
                 weights[name] = self._joined(biases, ())
         inputs = _select(from_x, lambda atom: not is_shared(atom))
-        atoms = [atom for gate in inputs for atom in gate]
-        if not atoms:  # A zero stands in, since a network takes T from `x`.
-            w_ih = jnp.zeros_like(weights["w_hh"][..., :1, :])
-            return weights | {"w_ih": w_ih}, self._sum({}, (1,))
-        if all(isinstance(atom, Product) and atom.matrix.rows <= groups for atom in atoms):
-            each = [dict.fromkeys((atom.source, atom.depth) for atom in gate) for gate in inputs]
-            if all(sources == each[0] for sources in each):
-                w_ih = _concatenate([self._matrix(inputs, *source) for source in each[0]], -2)
-                x = _concatenate([self._block(view, (depth,)) for view, depth in each[0]], -1)
-                return weights | {"w_ih": w_ih}, x
-        return weights, self._joined(inputs, ())
+        each: Any = [dict.fromkeys(getattr(a, "factor", None) for a in gate) for gate in inputs]
+        if not any(inputs):  # A zero stands in, since a network takes T from `x`.
+            weights["w_ih"], x = jnp.zeros_like(weights["w_hh"][..., :1, :]), self._sum({}, (1,))
+        elif None not in each[0] and all(sources == each[0] for sources in each):
+            weights["w_ih"] = _concatenate([self._matrix(inputs, *own) for own in each[0]], -2)
+            x = _concatenate([self._factor(view, (depth,)) for view, depth in each[0]], -1)
+        else:
+            x = self._joined(inputs, ())
+        fields = {name: lax.squeeze(w, range(x.ndim - 1)) for name, w in weights.items()}
+        return Weights(fields.pop("w_ih", None), **fields), x
 
-    def _matrix(self, gates: list[Sum], source: View, depth: int) -> jax.Array:
-        products = _select(gates, lambda atom: is_product(atom, source, depth))
+    def _matrix(self, gates: list[Terms], source: View, depth: int) -> jax.Array:
+        products = _select(gates, lambda atom: getattr(atom, "factor", None) == (source, depth))
         return self._joined([{p.matrix: x for p, x in gate.items()} for gate in products], (depth,))
 
-    def _joined(self, gates: list[Sum], depth: tuple[int, ...]) -> jax.Array:
+    def _joined(self, gates: list[Terms], depth: tuple[int, ...]) -> jax.Array:
         """Gates that already lie side by side are read as one block."""
-        runs: list[tuple[Sum, int]] = []
+        runs: list[tuple[Terms, int]] = []
         for gate in gates:
             if runs and gate == _changed(runs[-1][0], start=runs[-1][1]):
                 runs[-1] = runs[-1][0], runs[-1][1] + self.width
@@ -77,18 +89,21 @@ class Assembler:
         blocks = [self._sum(_changed(run, size=width), (*depth, width)) for run, width in runs]
         return _concatenate(blocks, -1)
 
-    def _sum(self, terms: Sum, sizes: tuple[int, ...]) -> jax.Array:
-        shape, dtype = (1,) * (1 + len(self.rows)) + sizes, self.recurrence.step.dtype
+    def _sum(self, terms: Terms, sizes: tuple[int, ...]) -> jax.Array:
+        shape, dtype = (1,) * (1 + len(self.rows)) + sizes, self.dtype
+        precision = self.recurrence.precision
 
         def term(atom: Any, factor: float) -> jax.Array:
             if atom is None:
                 return jnp.full(shape, factor, dtype)
-            if isinstance(atom, Product):
-                source = self._block(atom.source, (atom.depth,))
-                matrix = self._block(atom.matrix, (atom.depth, *sizes))
-                array = jnp.einsum("...k,...kn->...n", source, matrix, precision=self.precision)
+            if isinstance(atom, Sum):
+                array = self._sum(atom.left.linear(), sizes) + self._sum(atom.right.linear(), sizes)
+            elif isinstance(atom, Product):
+                source = self._factor(atom.source, (atom.depth,))
+                matrix = self._factor(atom.matrix, (atom.depth, *sizes))
+                array = jnp.einsum("...k,...kn->...n", source, matrix, precision=precision)
             else:
-                array = self._block(atom, sizes)
+                array = (self._factor if DEPTH in atom.labels else self._block)(atom, sizes)
             return array if factor == 1 else array * factor
 
         return functools.reduce(operator.add, map(term, terms or [None], terms.values() or [0]))
@@ -96,17 +111,37 @@ class Assembler:
     def _block(self, view: View, sizes: tuple[int, ...]) -> jax.Array:
         array = view.read(self.arrays[view.value], [*self.rows, *(DEPTH, UNITS)[-len(sizes) :]])
         shape = array.shape[: -len(sizes)] + sizes
-        return jnp.broadcast_to(array, shape).astype(self.recurrence.step.dtype)
+        return jnp.broadcast_to(array, shape).astype(self.dtype)
+
+    def _factor(self, view: View, sizes: tuple[int, ...]) -> jax.Array:
+        """Returns a product's factor, rounded as the step rounds it. Its gradient stays wide."""
+        array, own = self._block(view, sizes), self.recurrence.step.dtype
+        if view.value.dtype == own or self.dtype == own:
+            return array
+        error = jnp.where(jnp.isinf(array), 0, array.astype(own).astype(self.dtype) - array)
+        return array + lax.stop_gradient(error)
 
 
-def _select(gates: list[Sum], is_kept: Callable[[Any], bool]) -> list[Sum]:
+def _with_bias_apart(gate: Terms, is_shared: Callable[[Any], bool]) -> Terms:
+    """Opens `x + bias`, since a network adds those two before anything else."""
+    (atom, factor), *others = gate.items() or [(None, 0)]
+    if others or factor != 1 or not isinstance(atom, Sum):
+        return gate
+    left, right = (side.linear() for side in atom)
+    return left | right if is_shared(*left) != is_shared(*right) else gate
+
+
+def _select(gates: list[Terms], is_kept: Callable[[Any], bool]) -> list[Terms]:
     return [{atom: x for atom, x in gate.items() if is_kept(atom)} for gate in gates]
 
 
-def _changed(terms: Sum, start: int = 0, size: int | None = None) -> Sum:
+def _changed(terms: Terms, start: int = 0, size: int | None = None) -> Terms:
     """With each window on the units moved along by `start`, and given this size."""
 
     def change(atom: Any) -> Any:
+        if isinstance(atom, Sum):
+            sides = ([(frozenset(map(change, k)), x) for k, x in s.terms.items()] for s in atom)
+            return Sum(*map(Polynomial, sides))
         if isinstance(atom, Product):
             return atom._replace(matrix=change(atom.matrix))
         for axis in atom.axes if atom else ():

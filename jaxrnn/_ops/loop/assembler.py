@@ -20,7 +20,6 @@ Addresses: TypeAlias = np.ndarray
 Kind: TypeAlias = Literal["operand", "state", "result", "computed"]
 
 OFFSET_BITS = 32
-_WIDEST = 1 << 24  # lib/cpu/loop/program.cc's limit
 _MOST_INSTRUCTIONS = 1 << 14
 
 
@@ -64,13 +63,11 @@ class Assembler:
         self.updates: list[Instruction] = []  # of the states, last in a step
         self.closing: list[Instruction] = []
         self._known: dict[Any, Addresses] = {}
-        self._count = 0
+        self.count = 0  # of instructions
         self._zero = self.number(0.0)
 
     def new(self, kind: Kind, width: int, reach: int = 0) -> Addresses:
         """For an operand, which may be a large matrix, only the first address."""
-        if width > _WIDEST and kind != "operand":
-            raise Unfusable(f"a row of one value has {width} elements, and the limit is {_WIDEST}")
         self.nodes.append(Node(kind, width, reach))
         return np.arange(1 if kind == "operand" else width) + (len(self.nodes) - 1 << OFFSET_BITS)
 
@@ -88,31 +85,24 @@ class Assembler:
         arrays = list(np.broadcast_arrays(*arrays))
         shape = arrays[0].shape
         # What is repeated along an axis is computed once.
-        once = tuple(
-            slice(None) if any(x.strides[n] for x in arrays) else slice(1)
-            for n in range(len(shape))
-        )
+        varies = (any(x.strides[n] for x in arrays) for n in range(len(shape)))
+        once = tuple(slice(None) if own else slice(1) for own in varies)
         arrays = [x[(*once, ...)] for x in arrays]
-        if (
-            code == "add"
-            and (trivial := (arrays[0] == self._zero) | (arrays[1] == self._zero)).any()
-        ):
+        trivial = (arrays[0] == self._zero) | (arrays[-1] == self._zero)
+        if code == "add" and trivial.any():
             result = np.where(arrays[0] == self._zero, arrays[1], arrays[0])  # as after a `pad`
             if not trivial.all():
                 result[~trivial] = self.elementwise(code, *(x[~trivial] for x in arrays))
             return np.broadcast_to(result, shape)
         flat = [x.ravel() for x in arrays]
         if (key := (code, *(x.tobytes() for x in flat))) not in self._known:
-            self._known[key] = out = self._computed(
-                flat[0].size, functools.partial(self.stretches, code, operands=flat)
-            )
+            instructions = functools.partial(self.stretches, code, operands=flat)
+            self._known[key] = out = self._computed(flat[0].size, instructions)
             if code == "mul":
                 self.node_at(out).plus = functools.partial(self.elementwise, "fma", *flat)
         return np.broadcast_to(self._known[key].reshape(arrays[0].shape), shape)
 
-    def stretches(
-        self, code: str, out: Addresses, operands: Sequence[Addresses]
-    ) -> list[Instruction]:
+    def stretches(self, code: str, out: Addresses, operands: list[Addresses]) -> list[Instruction]:
         """The arrays are flat, and `out` is contiguous."""
         steps = np.diff(np.stack(operands))
         changes = np.flatnonzero((steps[:, 1:] != steps[:, :-1]).any(0)) + 1
@@ -125,14 +115,12 @@ class Assembler:
             else:
                 strides, end = [1] * len(operands), start + 1
             places = (place_of(x[start], n) for x, n in zip(operands, strides, strict=True))
-            found.append(
-                self._counted(Instruction(code, end - start, (place_of(out[start]), *places)))
-            )
+            found.append(self._instruction(code, end - start, [place_of(out[start]), *places]))
             start = end
         return found
 
     def add(self, addends: Sequence[tuple[Addresses, bool]]) -> Addresses:
-        """Each addend says whether nothing else reads it, so that it may join in the addition.
+        """Adds in any order. Each addend says whether nothing else reads it, and so may fold in.
 
         Constants come first and states last, so that less is left to the serial part of the loop.
         """
@@ -140,12 +128,8 @@ class Assembler:
 
         def folding(x: Addresses, is_sole: bool) -> Any:
             node = self.node_at(x)
-            return (
-                is_sole
-                and node.width == math.prod(shape) == x.size
-                and _is_contiguous(x)
-                and node.plus
-            )
+            is_whole = node.width == math.prod(shape) == x.size and _is_contiguous(x)
+            return is_sole and is_whole and node.plus
 
         ordered = sorted(addends, key=lambda a: (self.node_at(a[0]).reach, bool(folding(*a))))
         total = ordered[0][0]
@@ -163,38 +147,34 @@ class Assembler:
             combine = functools.partial(self.elementwise, "add" if code == "sum" else "max")
             return functools.reduce(combine, table.T)
         sources = self._starts(table)
-        return self._computed(
-            lines,
-            lambda out: [
-                Instruction(code, length, (place_of(o), s))
-                for o, s in zip(out, sources, strict=True)
-            ],
-        )
+
+        def instructions(out: Addresses) -> list[Instruction]:
+            pairs = zip(map(place_of, out), sources, strict=True)
+            return [self._instruction(code, length, pair) for pair in pairs]
+
+        return self._computed(lines, instructions)
 
     def product(
         self,
         left: Addresses,
-        matrices: Addresses,
+        starts: Addresses,
         columns: int,
         transposed: bool,
-        initial: Addresses | None = None,
+        initial: Any = None,
     ) -> Addresses:
-        """Each line of `left` times the matrix that starts at its address in `matrices`."""
+        """Each line of `left` times the matrix that starts at its address in `starts`."""
         code = "product_transposed" if transposed else "product"
-        operands = [self._starts(left), list(map(place_of, matrices))]
+        operands = [self._starts(left), list(map(place_of, starts))]
         operands += [] if initial is None else [self._starts(initial.reshape(-1, columns))]
 
         def instructions(out: Addresses) -> list[Instruction]:
             lines = zip(map(place_of, out[::columns]), *operands, strict=True)
-            return [
-                self._counted(Instruction(code, columns, line, left.shape[1])) for line in lines
-            ]
+            return [self._instruction(code, columns, line, left.shape[1]) for line in lines]
 
         out = self._computed(len(left) * columns, instructions)
         if initial is None:
-            self.node_at(out).plus = functools.partial(
-                self.product, left, matrices, columns, transposed
-            )
+            again = functools.partial(self.product, left, starts, columns, transposed)
+            self.node_at(out).plus = again
         return out
 
     def accumulate(self, left: Addresses, right: Addresses) -> None:
@@ -204,9 +184,7 @@ class Assembler:
         node = Node("result", lines * depth * count, 2)
         for line, pair in enumerate(pairs):
             out = Place(len(self.nodes), line * depth * count)
-            node.instructions.append(
-                self._counted(Instruction("accumulate", count, (out, *pair), depth))
-            )
+            node.instructions.append(self._instruction("accumulate", count, (out, *pair), depth))
         self.nodes.append(node)
 
     def output(self, value: Addresses) -> None:
@@ -233,20 +211,18 @@ class Assembler:
             table = self._known[key].reshape(table.shape)
         return list(map(place_of, table[:, 0]))
 
-    def _computed(
-        self, width: int, instructions: Callable[[Addresses], list[Instruction]]
-    ) -> Addresses:
+    def _computed(self, width: int, instructions: Callable[..., list[Instruction]]) -> Addresses:
         out = self.new("computed", width)
         node = self.node_at(out)
         node.instructions = instructions(out)
         node.reach = max(self.nodes[n].reach for n in node.sources)
         return out
 
-    def _counted(self, instruction: Instruction) -> Instruction:
-        self._count += 1
-        if self._count > _MOST_INSTRUCTIONS:
-            raise Unfusable(f"its step takes more than {_MOST_INSTRUCTIONS} instructions")
-        return instruction
+    def _instruction(self, code: str, count: int, places: Any, depth: int = 1) -> Instruction:
+        self.count += 1
+        if self.count > _MOST_INSTRUCTIONS:
+            raise Unfusable(f"its step cuts each row into over {_MOST_INSTRUCTIONS:,} pieces")
+        return Instruction(code, count, tuple(places), depth)
 
 
 def _is_contiguous(addresses: Addresses) -> bool:

@@ -11,8 +11,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from jaxrnn._ops.loop import graph, operations, totals
-from jaxrnn._ops.loop.fission import Part
+from jaxrnn._ops.loop.body import Loop, Part
 from jaxrnn._ops.loop.graph import Op, Value
+from jaxrnn._ops.loop.operations import Kind
 
 # One for each axis of an array, or None where that has size 1.
 Labels: TypeAlias = tuple[Hashable, ...]
@@ -32,7 +33,7 @@ def _links(op: Op, varying: set[Value]) -> Links:
     source, result = (range(len(v.shape)) for v in (op.inputs[0], op.outputs[0]))
     if op.name == "dot_general":
         return _product_links(op, varying)
-    if op.name in operations.REDUCTIONS:
+    if operations.of(op).kind is Kind.REDUCTION:
         return Links([source, [n for n in source if n not in params["axes"]]], params["axes"])
     if op.name == "broadcast_in_dim":
         return Links([params["broadcast_dimensions"], result])
@@ -43,15 +44,12 @@ def _links(op: Op, varying: set[Value]) -> Links:
     if op.name in ("stack", "unstack"):
         whole = max(source, result, key=len)
         part = [n for n in whole if n != params["axis"]]
-        return Links(
-            [whole if len(v.shape) == len(whole) else part for v in values], [params["axis"]]
-        )
+        ranks = (len(v.shape) for v in values)
+        return Links([whole if rank == len(whole) else part for rank in ranks], [params["axis"]])
     # The rest keep their axes in place, and an axis that they cut or join is no longer the same.
     cut = _cut_axes(op)
-    labels: Any = [
-        [(n, place) if n in cut else n for n in range(len(v.shape))]
-        for place, v in enumerate(values)
-    ]
+    axes = enumerate(range(len(v.shape)) for v in values)
+    labels: Any = [[(n, place) if n in cut else n for n in own] for place, own in axes]
     return Links(labels, [(n, place) for n in cut for place in range(len(values))])
 
 
@@ -71,10 +69,8 @@ def _cut_axes(op: Op) -> Sequence[int]:
 
 def _reshape_links(old: Sequence[Any], new: Sequence[Any]) -> Links:
     """An axis survives if it has its size, and as many elements before it."""
-    labels: list[Any] = [
-        [(math.prod(shape[:n]), size) for n, size in enumerate(shape)] for shape in (old, new)
-    ]
-    return Links(labels, set(labels[0]) ^ set(labels[1]))
+    before, after = ([(math.prod(s[:n]), size) for n, size in enumerate(s)] for s in (old, new))
+    return Links([before, after], set(before) ^ set(after))
 
 
 def _product_links(op: Op, varying: set[Value]) -> Links:
@@ -86,25 +82,29 @@ def _product_links(op: Op, varying: set[Value]) -> Links:
         sides.append([named.get(axis, (side, axis)) for axis in range(len(value.shape))])
         free += [(side, axis) for axis in range(len(value.shape)) if axis not in named]
     result = [("batch", n) for n in range(len(batch[0]))] + free
-    weighted = [
-        label
-        for side, v in zip(sides, op.inputs, strict=True)
-        if v not in varying
-        for label in side
-    ]
+    weights = (side for side, v in zip(sides, op.inputs, strict=True) if v not in varying)
+    weighted = [label for side in weights for label in side]
     return Links([*sides, result], [("sum", n) for n in range(len(contracted[0]))], weighted)
 
 
+def main_groups(loop: Loop) -> list[tuple[Value, ...]]:
+    """Returns the groups of states that the kernel is for: the cells, or else the largest.
+
+    Any other, such as a running loss, has no say in the layout, and runs outside if it must.
+    """
+    largest = max(map(graph.elements, loop.cycles), default=0)
+    return loop.cells or [group for group in loop.cycles if graph.elements(group) == largest]
+
+
 class Axes:
-    """Of a part whose operations the kernel all has."""
+    """The axes of a part, all of whose operations the kernel has."""
 
     def __init__(self, part: Part) -> None:
         self._loop = loop = part.loop
         self._parents: dict[Hashable, Hashable] = {}
         self.sizes: dict[Hashable, Any] = {}
-        self._links = {
-            op: _links(op, loop.varying) for op in loop.ops if op.outputs[0] in loop.varying
-        }
+        ops = (op for op in loop.ops if op.outputs[0] in loop.varying)
+        self._links = {op: _links(op, loop.varying) for op in ops}
         for op, links in self._links.items():
             for value, labels in zip(op.inputs + op.outputs, links.labels, strict=True):
                 for axis, label in enumerate(labels):
@@ -114,25 +114,22 @@ class Axes:
             for axis in range(len(state.shape) if new in loop.varying else 0):
                 self._join((state, axis), (new, axis))
 
-        maker = graph.makers(loop.ops)
+        recurrence = set().union(*(loop.cycles[group] for group in main_groups(loop)))
+        batch = self._batch_axes([op for op in self._links if op.outputs[0] in recurrence])
+        producers = graph.producers(loop.ops)
         read = {*loop.results, *(v for op in loop.ops for v in op.inputs)}
+        ends = (producers[term] for term in part.terms if term in producers and term not in read)
+        sums = (op for op in ends if totals.is_reduction(op, loop))
         # The kernel sums these over rows and steps at once.
-        self.reductions = {
-            maker[v]
-            for v in part.terms
-            if v not in read and totals.is_reduction(maker.get(v), loop)
-        }
-        serial = loop.downstream(loop.states) & loop.upstream(loop.states)
-        batch = self._batch_axes([op for op in self._links if not serial.isdisjoint(op.outputs)])
+        self.reductions = {op for op in sums if not self._pairs_rows(op, batch)}
         self.rows = self._row_axes(batch)
         self.groups = tuple(axis for axis in batch if axis not in self.rows)
         self.batch = self.groups + self.rows
 
     def of(self, value: Value) -> Labels:
         """Of a value that varies."""
-        return tuple(
-            None if n == 1 else self._find((value, axis)) for axis, n in enumerate(value.shape)
-        )
+        sizes = enumerate(value.shape)
+        return tuple(None if n == 1 else self._find((value, axis)) for axis, n in sizes)
 
     def of_input(self, op: Op, place: int) -> Labels:
         """As this operation reads it. A constant's may be others elsewhere."""
@@ -150,6 +147,17 @@ class Axes:
         ops = (op for op in self._links if op not in self.reductions)
         return [op for op in ops if not self.mixed_by(op).isdisjoint(self.batch)]
 
+    def width(self, value: Value) -> int:
+        """Returns how many numbers of a value that varies lie in each row."""
+        sizes = zip(self.of(value), value.shape, strict=True)
+        return math.prod(graph.nominal(size) for axis, size in sizes if axis not in self.batch)
+
+    def _pairs_rows(self, op: Op, batch: list[Hashable]) -> bool:
+        """Returns whether a sum's terms pair one row with another, as those of `h @ h.T` do."""
+        summed = [self._find((op, label)) for label in self._links[op].mixed]
+        axes = [*self.of(op.outputs[0]), *summed]
+        return any(axes.count(axis) > 1 for axis in batch)
+
     def _find(self, key: Hashable) -> Hashable:
         while (parent := self._parents.get(key, key)) != key:
             self._parents[key] = self._parents.get(parent, parent)
@@ -162,9 +170,8 @@ class Axes:
     def _batch_axes(self, recurrence: list[Op]) -> list[Hashable]:
         """Those of the largest state that stay apart, less its last if none is mixed."""
         states = self._loop.states
-        if not states:
-            return []
-        largest = max(states, key=lambda state: graph.elements([state]))
+        main = (state for group in main_groups(self._loop) for state in group)
+        largest = max(main, key=lambda state: graph.elements([state]))
         mixed = set().union(*map(self.mixed_by, recurrence))
         mixed |= {axis for s in states for axis in self.of(s) if self.of(s).count(axis) > 1}
         own = {axis: n for axis, n in zip(self.of(largest), largest.shape, strict=True) if axis}
@@ -177,11 +184,8 @@ class Axes:
             for place, size in enumerate(state.shape):
                 for axis in batch:
                     other = self.of(state)[place]
-                    if (
-                        size == own[axis]
-                        and other not in (*mixed, *batch)
-                        and not self._meet(axis, other)
-                    ):
+                    is_free = size == own[axis] and other not in (*mixed, *batch)
+                    if is_free and not self._meet(axis, other):
                         self._join(axis, other)
         return batch
 
@@ -189,19 +193,13 @@ class Axes:
         return any({one, other} <= set(self.of(value)) for value in self._loop.varying)
 
     def _row_axes(self, batch: list[Hashable]) -> tuple[Hashable, ...]:
-        weighted = {
-            self._find((op, label)) for op, links in self._links.items() for label in links.weighted
-        }
-        rows = set(batch) - weighted
+        links = self._links.items()
+        rows = set(batch) - {self._find((op, label)) for op, own in links for label in own.weighted}
         for op in self.reductions:
             if op.name == "dot_general":  # one gradient for all rows, but one for each group
                 rows &= self.mixed_by(op)
         # An input with only some of the row axes would have to be repeated along the others.
         if any(0 < len(rows.intersection(self.of(v))) < len(rows) for v in self._loop.inputs):
-            rows = {
-                max(
-                    reversed([a for a in batch if a in rows]),
-                    key=lambda axis: graph.nominal(self.sizes[axis]),
-                )
-            }
+            last_first = reversed([axis for axis in batch if axis in rows])
+            rows = {max(last_first, key=lambda axis: graph.nominal(self.sizes[axis]))}
         return tuple(axis for axis in batch if axis in rows)

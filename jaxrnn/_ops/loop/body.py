@@ -3,19 +3,33 @@
 import dataclasses
 import functools
 import itertools
+import operator
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters.ad import zeros_like_aval
 
+from jaxrnn._core.arrays import widened_type
+from jaxrnn._core.mesh import placed_alike
 from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.graph import Graph, Op, Value
 
 
 class Unfusable(Exception):
-    """Its text says why a scan is best left to XLA."""
+    """An expected obstacle to a rewrite. Its text tells the user what stood in the way."""
+
+
+def reason_for(error: Exception) -> str:
+    """Returns why a loop is left to XLA. Any error but `Unfusable` is our bug, so it also warns."""
+    if isinstance(error, Unfusable):
+        return str(error)
+    message = f"jaxrnn left a loop to XLA after an error of its own. Please report it: {error!r}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return f"jaxrnn failed with {error!r}, which is a bug"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -37,23 +51,16 @@ class Loop:
 
     @classmethod
     def of_scan(cls, params: dict[str, Any]) -> "Loop":
-        """From the parameters of JAX's primitive, with its `jit` calls opened."""
+        """Reads the parameters of JAX's primitive, and opens the `jit` calls in the step."""
         if "num_carry" in params:
             constants, states = params["num_consts"], params["num_carry"]
         else:  # from JAX 0.11
             constants, states, _ = map(len, params["ft_in"].unpack())
         body = graph.inlined(graph.read(params["jaxpr"]))
-        return cls(
-            body.ops,
-            body.inputs[:constants],
-            body.inputs[constants : constants + states],
-            body.inputs[constants + states :],
-            body.outputs[:states],
-            body.outputs[states:],
-            params["length"],
-            params["reverse"],
-            params["unroll"],
-        )
+        ends, results = constants + states, body.outputs
+        arguments = body.inputs[:constants], body.inputs[constants:ends], body.inputs[ends:]
+        options = params["length"], params["reverse"], params["unroll"]
+        return cls(body.ops, *arguments, results[:states], results[states:], *options)
 
     @property
     def arguments(self) -> tuple[Value, ...]:
@@ -68,27 +75,72 @@ class Loop:
         """The values that may differ from step to step."""
         return graph.descendants(self.ops, self.states + self.inputs)
 
+    @functools.cached_property
+    def cycles(self) -> dict[tuple[Value, ...], set[Value]]:
+        """Each group of states that depend on each other, and the values by which they do.
+
+        A group comes after those that it reads. Sets of states are bit masks here, since a
+        training loop carries hundreds of states through thousands of operations.
+        """
+        reads = {state: 1 << n for n, state in enumerate(self.states)}
+        for op in self.ops:
+            mask = functools.reduce(operator.or_, (reads.get(v, 0) for v in op.inputs), 0)
+            reads |= dict.fromkeys(op.outputs, mask)
+        closure = [1 << n | reads.get(new, 0) for n, new in enumerate(self.next_states)]
+        for k in range(len(closure)):
+            closure = [mask | closure[k] if mask >> k & 1 else mask for mask in closure]
+        members = dict.fromkeys(sorted(closure, key=int.bit_count), 0)
+        for n, mask in enumerate(closure):
+            members[mask] |= 1 << n
+        feeds: dict[Value, int] = {}
+        for new, mask in zip(self.next_states, closure, strict=True):
+            feeds[new] = feeds.get(new, 0) | members[mask]
+        for op in reversed(self.ops):
+            mask = functools.reduce(operator.or_, (feeds.get(v, 0) for v in op.outputs), 0)
+            feeds |= {v: feeds.get(v, 0) | mask for v in op.inputs}
+        groups = {
+            key: tuple(state for state in self.states if reads[state] & mask)
+            for key, mask in members.items()
+        }
+        cycles = {group: set(group) for group in groups.values()}
+        for value, mask in reads.items():
+            if shared := mask & feeds.get(value, 0):
+                cycles[groups[closure[shared.bit_length() - 1]]].add(value)
+        return cycles
+
+    @property
+    def cells(self) -> list[tuple[Value, ...]]:
+        """The groups of states that pass through a matrix product on their way to the next step."""
+        products = {op.outputs[0] for op in self.ops if op.name == "dot_general"}
+        return [group for group, cycle in self.cycles.items() if not products.isdisjoint(cycle)]
+
     def replace(self, **fields: Any) -> "Loop":
         return dataclasses.replace(self, **fields)
 
     def keeping(self, states: Sequence[bool]) -> "Loop":
-        return self.replace(
-            states=tuple(itertools.compress(self.states, states)),
-            next_states=tuple(itertools.compress(self.next_states, states)),
+        old, new = (tuple(itertools.compress(v, states)) for v in (self.states, self.next_states))
+        return self.replace(states=old, next_states=new)
+
+    def giving(self, used: Sequence[bool]) -> "Loop":
+        """Returns the smallest loop that gives the `used` ones of its last states and outputs."""
+        needed = self.upstream(itertools.compress(self.states + self.outputs, used))
+        loop = self.keeping([state in needed for state in self.states]).replace(
+            constants=tuple(v for v in self.constants if v in needed),
+            inputs=tuple(v for v in self.inputs if v in needed),
+            outputs=tuple(itertools.compress(self.outputs, used[len(self.states) :])),
         )
+        return loop.replace(ops=graph.ancestors(self.ops, loop.results, set(loop.arguments)))
 
     def reading(self, renamed: Mapping[Value, Value]) -> "Loop":
-        return self.replace(
-            ops=tuple(op.reading(renamed) for op in self.ops),
-            next_states=tuple(renamed.get(v, v) for v in self.next_states),
-            outputs=tuple(renamed.get(v, v) for v in self.outputs),
-        )
+        ops = tuple(op.reading(renamed) for op in self.ops)
+        return self._with_step(Graph(ops, (), tuple(renamed.get(v, v) for v in self.results)))
 
     def inlined(self, opens: Callable[[Op], bool]) -> "Loop":
-        body, count = graph.inlined(Graph(self.ops, (), self.results), opens), len(self.states)
-        return self.replace(
-            ops=body.ops, next_states=body.outputs[:count], outputs=body.outputs[count:]
-        )
+        return self._with_step(graph.inlined(Graph(self.ops, (), self.results), opens))
+
+    def _with_step(self, step: Graph) -> "Loop":
+        results, count = step.outputs, len(self.states)
+        return self.replace(ops=step.ops, next_states=results[:count], outputs=results[count:])
 
     def upstream(self, wanted: Iterable[Value]) -> set[Value]:
         """`wanted`, and all that it depends on at this step or an earlier one."""
@@ -108,53 +160,77 @@ class Loop:
         reached = {state for state, new in carried if new in found} - found
         return self.downstream(found | reached) if reached else found
 
-    def as_scan(self, *operands: Any, wrap: Callable[..., Any] = lambda step: step) -> list[Any]:
-        """What the loop means. `wrap` transforms its step."""
-        arrays = dict(zip(self.arguments, operands, strict=True))
+    def as_scan(self, *operands: Any) -> list[Any]:
+        """Runs the loop as a `lax.scan`, which defines what it means."""
+        return Part(self).as_scan(list(operands))
 
-        def step(state: Sequence[Any], now: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            known = {value: arrays[value] for value in self.constants}
-            known.update(zip(self.states + self.inputs, [*state, *now], strict=True))
-            results = graph.evaluate(self.ops, known, self.results)
-            return results[: len(state)], results[len(state) :]
-
-        first, inputs = ([arrays[v] for v in values] for values in (self.states, self.inputs))
-        last, outputs = self.scan(wrap(step), first, inputs)
-        return last + outputs
-
-    def scan(self, step: Callable[..., Any], first: Any, inputs: list[Any]) -> tuple[Any, Any]:
+    def scan(self, step: Callable[..., Any], first: Any, inputs: Any) -> tuple[Any, Any]:
         """`lax.scan` takes a symbolic length only from an input."""
         length, clock = self.length, None
         if jax.export.is_symbolic_dim(length):
             length, clock = None, jnp.empty(self.length, bool)
-        return lax.scan(
-            lambda state, now: step(state, now[0]),
-            first,
-            (inputs, clock),
-            length,
-            self.reverse,
-            self.unroll,
-        )
+        options = length, self.reverse, self.unroll
+        return lax.scan(lambda state, now: step(state, now[0]), first, (inputs, clock), *options)
 
     def stacked(self, value: Value) -> Any:
         """The type of a value at all steps."""
         sharding = value.aval.sharding
         spec = sharding.spec.update(partitions=(None,)) + sharding.spec  # it may be unreduced
-        return value.aval.update(
-            shape=(self.length, *value.shape), sharding=sharding.update(spec=spec)
-        )
+        shape = self.length, *value.shape
+        return value.aval.update(shape=shape, sharding=sharding.update(spec=spec))
+
+    @property
+    def result_types(self) -> list[Any]:
+        return [v.aval for v in self.next_states] + [*map(self.stacked, self.outputs)]
 
     def __repr__(self) -> str:
         return f"{self.length} steps of {len(self.ops)} operations"
 
 
-def over_time(
-    loop: Loop, arrays: dict[Value, Any], sequences: Iterable[Value], wanted: Sequence[Value]
-) -> list[Any]:
-    """`wanted` at all steps at once, from the loop's constants and some values at all steps."""
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A loop that also gives the sums of `terms` over time, last and in at least 32 bits."""
+
+    loop: Loop
+    terms: tuple[Value, ...] = ()
+
+    def as_scan(self, operands: list[Any]) -> list[Any]:
+        loop, count = self.loop, len(self.loop.states)
+        arrays = dict(zip(loop.arguments, operands, strict=True))
+
+        def step(carry: tuple[list[Any], list[Any]], now: list[Any]) -> tuple[Any, list[Any]]:
+            known = arrays | dict(zip(loop.states + loop.inputs, carry[0] + now, strict=True))
+            results = graph.evaluate(loop.ops, known, self.terms + loop.results)
+            sums = [s + term.astype(s.dtype) for s, term in zip(carry[1], results, strict=False)]
+            return (results[len(sums) :][:count], sums), results[len(sums) + count :]
+
+        zeros = [zeros_like_aval(v.aval.update(dtype=widened_type(v.dtype))) for v in self.terms]
+        first, inputs = ([arrays[v] for v in values] for values in (loop.states, loop.inputs))
+        (last, sums), outputs = loop.scan(step, (first, zeros), inputs)
+        return last + outputs + sums
+
+
+# Takes a part and its operands, and returns its results.
+Runner: TypeAlias = Callable[[Part, list[Any]], list[Any]]
+
+
+def over_time(loop: Loop, arrays: Any, sequences: Iterable[Value], wanted: Any) -> list[Any]:
+    """Computes `wanted` for all steps at once, from the constants and the given sequences."""
     constants, sequences = {v: arrays[v] for v in loop.constants}, list(sequences)
 
     def step(*now: Any) -> list[Any]:
         return graph.evaluate(loop.ops, constants | dict(zip(sequences, now, strict=True)), wanted)
 
     return jax.vmap(step, axis_size=loop.length)(*(arrays[v] for v in sequences))
+
+
+def last_step(sequence: jax.Array, reverse: bool) -> jax.Array:
+    steps = sequence.shape[0]
+    return lax.slice_in_dim(sequence, *((0, 1) if reverse else (steps - 1, steps)))
+
+
+def delayed(first: jax.Array, sequence: jax.Array, reverse: bool) -> jax.Array:
+    """Returns, at each step, what the sequence held at the step before."""
+    steps = sequence.shape[0]
+    rest = lax.slice_in_dim(sequence, *((1, steps) if reverse else (0, steps - 1)))
+    return lax.concatenate(placed_alike([rest, first] if reverse else [first, rest]), 0)

@@ -1,163 +1,165 @@
-"""Cuts a loop in three: what can run before its core, the core, and what can run after it."""
+"""Splits a loop in three: what can run before its core, the core, and what can run after it."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._core.arrays import widened_type
-from jaxrnn._ops.loop import graph, totals
-from jaxrnn._ops.loop.body import Loop, over_time
-from jaxrnn._ops.loop.graph import Environment, Op, Value
+from jaxrnn._core.mesh import as_type
+from jaxrnn._ops.loop import graph, operations, totals
+from jaxrnn._ops.loop.body import Part, Runner, delayed, last_step, over_time
+from jaxrnn._ops.loop.graph import Environment, Value
 
-# How many times its operands and results a step may take, if all steps run at once.
-_MOST_GROWTH = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """A loop that also gives the sums of `terms` over time, after its other results."""
-
-    loop: Loop
-    terms: tuple[Value, ...] = ()
-
-
-Runner: TypeAlias = Callable[[Part, list[Any]], list[Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Whole:
-    """A loop with no calls in it, less the states that are sums."""
-
-    original: Loop
-    sums: totals.Totals
-    loop: Loop
-
-    @classmethod
-    def of(cls, loop: Loop) -> "Whole":
-        loop = loop.inlined(graph.is_call)
-        sums = totals.find(loop)
-        rest = loop.keeping([state not in sums.addends for state in loop.states])
-        ops = graph.ancestors(loop.ops, rest.results + sums.terms)
-        return cls(loop, sums, rest.replace(ops=ops))
-
-    def split(self, early: Iterable[Value], late: Iterable[Value]) -> "Split":
-        """`early` and its sources go before the core. `late` and all that it feeds go after."""
-        loop, terms = self.loop, self.sums.terms
-        before = loop.upstream(early) & loop.varying - set(loop.inputs)
-        after = loop.downstream(late) - before
-        core = loop.varying - before - after - set(loop.inputs)
-
-        def part(own: set[Value], outputs: Iterable[Value], terms: Sequence[Value] = ()) -> Part:
-            cut = loop.keeping([state in own for state in loop.states])
-            cut = cut.replace(outputs=tuple(dict.fromkeys(outputs)))
-            given, wanted = loop.varying - own, [*cut.results, *terms]
-            ops = graph.ancestors(loop.ops, wanted, given)
-            read = [*(v for op in ops for v in op.inputs), *wanted]
-            inputs = tuple(dict.fromkeys(v for v in read if v in given))
-            return Part(cut.replace(ops=ops, inputs=inputs), tuple(terms))
-
-        computed = [v for v in loop.outputs if v in after or v not in loop.varying]
-        last = part(after, computed, [v for v in terms if v not in core])
-        wanted = [*loop.outputs, *last.loop.inputs]
-        middle = part(core, (v for v in wanted if v in core), [v for v in terms if v in core])
-        first = part(before, (v for v in (*wanted, *middle.loop.inputs) if v in before))
-        return Split(self, first, middle, last)
+# If all steps run at once, how many times their own sequences a value may take; and a number of
+# elements that it may always take.
+MOST_GROWTH, _SMALL = 16, 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    whole: Whole
+    whole: Part
     before: Part
     core: Part
     after: Part
 
-    def run(self, run_core: Runner, *operands: Any) -> list[Any]:
-        loop, sums = self.whole.original, self.whole.sums
+    def run(self, runners: Sequence[Runner], operands: Sequence[Any]) -> list[Any]:
+        """Takes a runner for each of the three parts, and returns the whole's results."""
+        loop = self.whole.loop
         given = dict(zip(loop.arguments, operands, strict=True))
         sequences = {v: given[v] for v in loop.inputs}
-        final: Environment = {}
-        summed: Environment = {}
-        for part, run in ((self.before, in_jax), (self.core, run_core), (self.after, in_jax)):
+        last: Environment = {}
+        sums: Environment = {}
+        for part, run in zip((self.before, self.core, self.after), runners, strict=True):
             own = part.loop
             if not own.results + part.terms:
                 continue
             arrays = [given[v] for v in own.constants + own.states]
             results = iter(run(part, arrays + [sequences[v] for v in own.inputs]))
-            for values, found in (
-                (own.states, final),
-                (own.outputs, sequences),
-                (part.terms, summed),
-            ):
+            for values, found in ((own.states, last), (own.outputs, sequences), (part.terms, sums)):
                 found.update(zip(values, results, strict=False))
-        final |= {state: sums.final(state, given[state], summed) for state in sums.addends}
-        return [final[state] for state in loop.states] + [sequences[v] for v in loop.outputs]
+        ends = [last[state] for state in loop.states] + [sequences[v] for v in loop.outputs]
+        return ends + [sums[term] for term in self.whole.terms]
+
+    def around(self, run_core: Runner, _: Part, operands: list[Any]) -> list[Any]:
+        """Given the core's runner, this is a runner for the whole. XLA runs the other parts."""
+        return self.run((in_jax, run_core, in_jax), operands)
+
+    @property
+    def held(self) -> int:
+        """How many numbers the parts may keep for each step, beyond the whole's own sequences."""
+        loop, sides = self.whole.loop, (self.before.loop, self.after.loop)
+        values = {v for side in sides for op in side.ops for v in op.outputs}
+        values |= {*self.core.loop.inputs, *self.core.loop.outputs}
+        # A kernel reads only float32 and float64 in place.
+        own = {v for v in loop.inputs + loop.outputs if v.dtype in (jnp.float32, jnp.float64)}
+        return graph.elements(values & loop.varying - own)
 
 
-def around_products(loop: Loop) -> Split:
-    """Leaves only the recurrence in the core. Each other product is then one, over all steps."""
-    whole = Whole.of(loop)
+def split(
+    whole: Part, early: Collection[Value], core: Collection[Value], reads: Sequence[Value] = ()
+) -> Split:
+    """`early` and its sources go before the core. All else that `core` lacks goes after it.
+
+    The core gets the inputs that its operations read, and any further ones in `reads`.
+    """
+    loop = whole.loop
+    before = loop.upstream([*early, *reads]) & loop.varying - set(loop.inputs)
+    core = {*core} & loop.varying - before - set(loop.inputs)
+    known = {*loop.inputs, *before}
+
+    def part(own: set[Value], given: set[Value], outputs: Any, terms: Any = ()) -> Part:
+        cut = loop.keeping([state in own for state in loop.states])
+        cut = cut.replace(outputs=tuple(dict.fromkeys(outputs)))
+        ops = graph.ancestors(loop.ops, [*cut.results, *terms], given)
+        read = [*(v for op in ops for v in op.inputs), *cut.results, *terms]
+        inputs = tuple(dict.fromkeys(v for v in read if v in given))
+        return Part(cut.replace(ops=ops, inputs=inputs), tuple(terms))
+
+    given = known | core
+    outputs, terms = ([v for v in loop.outputs if v not in given], whole.terms)
+    last = part(loop.varying - given, given, outputs, [v for v in terms if v not in core])
+    wanted = [*loop.outputs, *last.loop.inputs]
+    middle = part(core, known, (v for v in wanted if v in core), [v for v in terms if v in core])
+    inputs = tuple(dict.fromkeys([*middle.loop.inputs, *reads]))
+    middle, wanted = Part(middle.loop.replace(inputs=inputs), middle.terms), [*wanted, *inputs]
+    first = part(before, set(loop.inputs), (v for v in wanted if v in before))
+    return Split(whole, first, middle, last)
+
+
+def around_products(whole: Part, operands: list[Any]) -> list[Any]:
+    """Leaves only the recurrence in XLA's loop. Each other product is then one, over all steps."""
     loop = whole.loop
     serial, recurrent = loop.downstream(loop.states), loop.upstream(loop.states)
     products = [op.outputs[0] for op in loop.ops if op.name == "dot_general"]
     early = [v for v in products if v in loop.varying - serial and v in recurrent]
-    late = [v for v in (*products, *whole.sums.terms) if v in loop.varying - recurrent]
-    return whole.split(early, late)
+    late = [v for v in (*products, *whole.terms) if v in loop.varying - recurrent]
+    parts = split(whole, early, loop.varying - loop.downstream(late))
+    return parts.around(Part.as_scan, whole, operands)
 
 
-def in_jax(part: Part, operands: list[Any]) -> list[Any]:
-    """All steps at once where that is safe, and else as a scan."""
-    loop = part.loop
-    held = graph.elements(loop.arguments + loop.results + part.terms)
-    values = [v for op in loop.ops for v in op.outputs if v in loop.varying]
-    is_small = all(graph.elements([v]) <= _MOST_GROWTH * held for v in values)
-    if loop.states or not is_small or not all(map(_keeps_its_meaning_under_vmap, loop.ops)):
-        return as_scan(part, operands)
+def in_jax(part: Part, operands: list[Any], run_cycle: Runner = Part.as_scan) -> list[Any]:
+    """Runs all steps at once where that is safe. What must take turns goes to `run_cycle`."""
+    loop, producers = part.loop, graph.producers(part.loop.ops)
+    sums = [op for op in map(producers.get, part.terms) if op and totals.is_reduction(op, loop)]
+    products = {op.outputs[0]: op for op in sums if op.name == "dot_general"}
+    limit = MOST_GROWTH * graph.elements(loop.states + loop.inputs + loop.results)
+    limit = max(limit, _SMALL // graph.nominal(loop.length))
+    values = loop.inlined(graph.is_call).varying - products.keys()
+    is_large = any(graph.elements([value]) > limit for value in values)
+    if is_large or not all(map(operations.is_mappable, loop.ops)):
+        return part.as_scan(operands)
+    if loop.states:
+        cycle = next(iter(loop.cycles.values()))
+        ops = [op for op in loop.ops if not cycle.isdisjoint(op.outputs)]
+        core = cycle | {v for op in ops for v in op.outputs}
+        read = [new for s, new in zip(loop.states, loop.next_states, strict=True) if s in cycle]
+        parts = split(part, {*read, *(v for op in ops for v in op.inputs)} - core, core)
+        solve = _in_closed_form if _has_closed_form(parts.core) else run_cycle
+        return parts.run((in_jax, solve, functools.partial(in_jax, run_cycle=run_cycle)), operands)
+
     arrays = dict(zip(loop.arguments, operands, strict=True))
-    stacked, maker = functools.partial(over_time, loop, arrays, loop.inputs), graph.makers(loop.ops)
+    stacked = functools.partial(over_time, loop, arrays, loop.inputs)
 
     def total(term: Value) -> jax.Array:
-        op, wide = maker.get(term), widened_type(term.dtype)
-        if op is None or op.name != "dot_general":
-            return stacked([term])[0].sum(0, dtype=wide).astype(term.dtype)
+        wide = widened_type(term.dtype)
+        if (op := products.get(term)) is None:
+            return stacked([term])[0].sum(0, dtype=wide)
         contracted, batch = jax.tree.map(lambda axis: axis + 1, op.params["dimension_numbers"])
         axes = tuple((0, *side) for side in contracted), batch
-        return op.with_params(dimension_numbers=axes).apply(*stacked(op.inputs))[0]
+        op = op.with_params(dimension_numbers=axes, preferred_element_type=wide)
+        return op.apply(*(factor.astype(wide) for factor in stacked(op.inputs)))[0]
 
-    return stacked(loop.outputs) + list(map(total, part.terms))
+    outputs = map(as_type, stacked(loop.outputs), loop.result_types)
+    return [*outputs, *map(total, part.terms)]
 
 
-def as_scan(part: Part, operands: list[Any]) -> list[Any]:
-    loop, count = part.loop, len(part.loop.states)
+def _has_closed_form(part: Part) -> bool:
+    """Returns whether the one state is a counter, or only keeps a value for one step."""
+    loop = part.loop
+    if len(loop.states) > 1 or part.terms:
+        return False
+    readers = [op for op in loop.ops for v in op.inputs if v is loop.states[0]]
+    if len(readers) != 1:
+        return not readers and loop.next_states != loop.states
+    is_integer = jnp.issubdtype(loop.states[0].dtype, jnp.integer)
+    return is_integer and readers[0].name == "add" and readers[0].outputs == loop.next_states
+
+
+def _in_closed_form(part: Part, operands: list[Any]) -> list[Any]:
+    loop, (state,) = part.loop, part.loop.states
     arrays = dict(zip(loop.arguments, operands, strict=True))
-
-    def step(carry: tuple[list[Any], list[Any]], now: list[Any]) -> tuple[Any, list[Any]]:
-        known = arrays | dict(zip(loop.states + loop.inputs, carry[0] + now, strict=True))
-        results = graph.evaluate(loop.ops, known, part.terms + loop.results)
-        sums = [total + term for total, term in zip(carry[1], results, strict=False)]
-        return (results[len(sums) :][:count], sums), results[len(sums) + count :]
-
-    zeros = [jnp.zeros_like(v.aval, widened_type(v.dtype)) for v in part.terms]
-    first, inputs = ([arrays[v] for v in values] for values in (loop.states, loop.inputs))
-    (last, sums), outputs = loop.scan(step, (first, zeros), inputs)
-    return last + outputs + [s.astype(v.dtype) for s, v in zip(sums, part.terms, strict=True)]
-
-
-def _keeps_its_meaning_under_vmap(op: Op) -> bool:
-    """JAX's own operations do, but for control flow, callbacks and one kind of random bits."""
-    keys = (v.dtype for v in op.inputs if jnp.issubdtype(v.dtype, jax.dtypes.prng_key))
-    return op.name in _MAPPABLE and all(str(dtype) == "key<fry>" for dtype in keys)
-
-
-_MAPPABLE = {
-    primitive.name
-    for module in (lax, jax.extend.core.primitives)
-    for primitive in vars(module).values()
-    if isinstance(primitive, jax.extend.core.Primitive)
-} - {"cond", "while", "scan", "rng_bit_generator", "rng_uniform", "custom_linear_solve"} | {
-    "add_any"
-}
+    first = lax.expand_dims(arrays[state], [0])
+    is_counter = any(state in op.inputs for op in loop.ops)
+    # A step from zero gives what a counter gains.
+    start = {state: lax.full_like(arrays[state], 0, state.dtype)} if is_counter else {}
+    fixed = loop.replace(constants=(*loop.constants, state))
+    (new,) = over_time(fixed, arrays | start, loop.inputs, loop.next_states)
+    new = first + lax.cumsum(new, reverse=loop.reverse) if is_counter else new
+    arrays[state] = delayed(first, new, loop.reverse)
+    outputs = over_time(loop, arrays, (state, *loop.inputs), loop.outputs)
+    return list(map(as_type, [last_step(new, loop.reverse)[0], *outputs], loop.result_types))

@@ -1,6 +1,7 @@
 """A jaxpr as a list of operations on values, which can be cut and joined without tracing."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,9 +12,17 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
 
+from jaxrnn._core.sources import users_line
+
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _PLAIN_CALLS = {"jit", "closed_call", "eval_jaxpr"}
 _CALLS_WITH_RULES = {"remat2", "custom_jvp_call", "custom_vjp_call"}
+# With `jax_remat3`, `jax_custom_jvp3` and `jax_custom_vjp3`, those three calls share one primitive,
+# whose parameter is an object. An object of any other class may have a reverse rule of its own.
+_HIGH_LEVEL_CALL = "call_hi_primitive"
+_HIGH_LEVEL_NAMES = {"RematTraced": "remat2", "CustomJVPTraced": "custom_jvp_call"}
+_PUBLIC_NAMES = {"remat2": "checkpoint", "while": "while_loop", "add_any": "add"}
+_PUBLIC_NAMES |= {"custom_jvp_call": "custom_jvp", "custom_vjp_call": "custom_vjp"}
 
 
 class Value:
@@ -47,13 +56,35 @@ class Op:
 
     @property
     def name(self) -> str:
-        return self.primitive.name
+        """The primitive's name, as it is under JAX's older defaults."""
+        if self.primitive.name != _HIGH_LEVEL_CALL:
+            return self.primitive.name
+        return _HIGH_LEVEL_NAMES.get(type(self.params["_prim"]).__name__, "custom_vjp_call")
+
+    @functools.cached_property
+    def jaxprs(self) -> list[Any]:
+        """The programs within it. A call has exactly one."""
+        if self.primitive.name == _HIGH_LEVEL_CALL:
+            expand = functools.partial(self.primitive.to_lojax, **self.params)
+            with self.equation.ctx.manager:
+                return [jax.make_jaxpr(expand)(*(value.aval for value in self.inputs))]
+        if is_call(self):  # the closed jaxpr, with any constants
+            return [self.params.get("call_jaxpr", self.params.get("jaxpr"))]
+        return list(jaxprs_in_params(self.params))
+
+    @property
+    def inside(self) -> list["Op"]:
+        """The operations of the programs within it."""
+        return [op for jaxpr in self.jaxprs for op in read(jaxpr).ops]
+
+    def replace(self, **fields: Any) -> "Op":
+        return dataclasses.replace(self, **fields)
 
     def reading(self, renamed: Mapping[Value, Value]) -> "Op":
-        return dataclasses.replace(self, inputs=tuple(renamed.get(v, v) for v in self.inputs))
+        return self.replace(inputs=tuple(renamed.get(v, v) for v in self.inputs))
 
     def with_params(self, **params: Any) -> "Op":
-        return dataclasses.replace(self, params=self.params | params)
+        return self.replace(params=self.params | params)
 
     def apply(self, *arrays: Any) -> Sequence[Any]:
         source, params = self.equation.source_info, self.primitive.get_bind_params(self.params)
@@ -64,9 +95,11 @@ class Op:
         return results if self.primitive.multiple_results else [results]
 
     def __str__(self) -> str:
-        name = self.origin.params.get("name", self.name)
-        line = source_info_util.summarize(self.origin.source_info)
-        return f"`{name}` at {line}" if line else f"`{name}`"
+        """Names the operation as its author would, with the line."""
+        name = str(self.origin.params.get("name", self.name)).lstrip("_")
+        name = _PUBLIC_NAMES.get(name, name)
+        what = "the inner recurrence" if name.startswith("jaxrnn") else f"`{name}`"
+        return f"{what} at {users_line(self.origin.source_info.traceback)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,14 +122,12 @@ def is_call(op: Op) -> bool:
     return op.name in _PLAIN_CALLS or op.name in _CALLS_WITH_RULES
 
 
-def has_custom_vjp(equation: JaxprEqn) -> bool:
-    """Such a rule may clip, so its results at each step do not add up to its result for the sum."""
-    inside = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
-    return equation.primitive.name == "custom_vjp_call" or any(map(has_custom_vjp, inside))
+def has_custom_vjp(op: Op) -> bool:
+    return op.name == "custom_vjp_call" or any(map(has_custom_vjp, op.inside))
 
 
 def read(jaxpr: Any, inputs: Sequence[Value] | None = None, call: JaxprEqn | None = None) -> Graph:
-    """Of an open or closed jaxpr. `call` is the origin of all its operations."""
+    """Reads an open or closed jaxpr. `call` becomes the origin of all its operations."""
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     inputs = [Value(var.aval) for var in jaxpr.invars] if inputs is None else inputs
     values = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -114,7 +145,7 @@ def read(jaxpr: Any, inputs: Sequence[Value] | None = None, call: JaxprEqn | Non
 
 
 def inlined(graph: Graph, opens: Callable[[Op], bool] = is_plain_call) -> Graph:
-    """With the operations of each call that `opens` accepts in its place, at any depth."""
+    """Replaces each call that `opens` accepts by its operations, at any depth."""
     ops: list[Op] = []
     renamed: dict[Value, Value] = {}
     for op in graph.ops:
@@ -122,10 +153,10 @@ def inlined(graph: Graph, opens: Callable[[Op], bool] = is_plain_call) -> Graph:
         if not opens(op):
             ops.append(op)
             continue
-        jaxpr = op.params.get("call_jaxpr", op.params.get("jaxpr"))
-        (inside,) = jaxprs_in_params({"jaxpr": jaxpr})
+        (jaxpr,) = op.jaxprs
+        filename = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_filename or ""
         # JAX traces its own functions once, so their lines are those of some earlier caller.
-        is_jaxs = (inside.debug_info.func_filename or "").startswith(_JAX_FOLDER)
+        is_jaxs = filename.startswith(_JAX_FOLDER) or op.origin is not op.equation
         body = inlined(read(jaxpr, op.inputs, op.origin if is_jaxs else None), opens)
         ops += body.ops
         renamed.update(zip(op.outputs, body.outputs, strict=True))
@@ -133,12 +164,17 @@ def inlined(graph: Graph, opens: Callable[[Op], bool] = is_plain_call) -> Graph:
 
 
 def traced(function: Callable[..., Sequence[Any]], inputs: Sequence[Value]) -> Graph:
-    """Of a function from arrays to a flat list of arrays."""
+    """Traces a function from arrays to a flat list of arrays."""
     return inlined(read(jax.make_jaxpr(function)(*(v.aval for v in inputs)), inputs))
 
 
+def replayed(function: Callable[..., Sequence[Any]], arrays: Sequence[Any]) -> Graph:
+    """Returns a function like this one that is traced already, with its calls and their scopes."""
+    return read(jax.make_jaxpr(function)(*map(jax.typeof, arrays)))
+
+
 def nominal(size: Any) -> int:
-    """For estimates, in which a symbolic size counts as a usual one."""
+    """Returns a size for estimates, in which a symbolic one counts as a usual one."""
     return 16 if jax.export.is_symbolic_dim(size) else size
 
 
@@ -146,11 +182,26 @@ def elements(values: Iterable[Value]) -> int:
     return sum(math.prod(map(nominal, value.shape)) for value in values)
 
 
-def is_zero(value: Value) -> bool:
-    return value.literal is not None and not value.shape and np.asarray(value.literal) == 0
+def scalar(value: Value) -> np.ndarray | None:
+    """Returns the number in a literal, if it holds one and no device is needed to read it."""
+    if value.literal is None or value.shape or isinstance(value.literal, jax.Array):
+        return None
+    return np.asarray(value.literal, value.dtype)
 
 
-def makers(ops: Iterable[Op]) -> dict[Value, Op]:
+def number(value: Value, producers: Mapping[Value, Op]) -> float | None:
+    """Returns the literal number that fills a value, through any broadcasts and casts."""
+    op, found = producers.get(value), scalar(value)
+    if op and op.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
+        inner = number(op.inputs[0], producers)
+        found = None if inner is None else np.asarray(inner)
+    if found is None or value.dtype.kind == "c":
+        return None
+    with np.errstate(all="ignore"):
+        return float(found.astype(value.dtype))
+
+
+def producers(ops: Iterable[Op]) -> dict[Value, Op]:
     return {value: op for op in ops for value in op.outputs}
 
 

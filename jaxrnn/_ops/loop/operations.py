@@ -1,13 +1,18 @@
-"""The operations that the general kernel has, in terms of its instructions and of addresses."""
+"""The one table of what each of JAX's operations is, and of how the general kernel does it."""
 
+import enum
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive, primitives
+from jax.interpreters import batching
 
+from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.graph import Op, Value
 
 # The instruction that rounds to each type.
@@ -17,10 +22,25 @@ _TYPE_WITH_BITS = {
     (jnp.finfo(t).nexp, jnp.finfo(t).nmant): t for t in _TYPES if t != np.dtype(bool)
 }
 
-IDENTITIES = {
-    *("copy", "name", "stage", "stop_gradient", "pvary", "reshard", "sharding_constraint"),
-    *("convert_element_type", "reduce_precision"),  # but for their rounding
-}
+
+class Kind(enum.Enum):
+    IDENTITY = enum.auto()  # keeps its operand's values, but for any rounding
+    ELEMENTWISE = enum.auto()
+    REDUCTION = enum.auto()
+    REARRANGEMENT = enum.auto()  # only moves elements
+    PRODUCT = enum.auto()
+    OTHER = enum.auto()  # the kernel lacks it
+
+
+class Operation(NamedTuple):
+    kind: Kind
+    # An elementwise operation's takes `do(code, *operands)`, the operands and the parameters.
+    # A rearrangement's takes its result's shape, the operands' addresses and the parameters.
+    emit: Callable[..., Any] = NotImplemented
+    rounds: bool = False  # its result may need more digits than its operands have
+    is_linear: bool = False  # in all its operands together, and so is its derivative
+    has_finite_slope: bool = False  # so a zero cotangent stays zero, whatever the operands
+    is_mappable: bool = True  # `vmap` gives the same numbers, at no greater cost
 
 
 def _instruction(code: str) -> Callable[..., Any]:
@@ -40,9 +60,7 @@ def _floor(do: Any, x: Any) -> Any:
     return do("sub", do("round", x), do("lt", x, do("round", x)))
 
 
-# Each takes `do(code, *operands)`, the operands and the primitive's parameters. The results of
-# these are as exact in a narrower type as their operands.
-EXACT: dict[str, Callable[..., Any]] = {
+_EXACT: dict[str, Callable[..., Any]] = {
     **{name: _instruction(name) for name in ("max", "min", "neg", "abs", "sign", "round")},
     **{name: _instruction(name) for name in ("lt", "le", "eq", "ne")},
     **{"and": _instruction("mul"), "or": _instruction("max"), "xor": _instruction("ne")},
@@ -55,7 +73,7 @@ EXACT: dict[str, Callable[..., Any]] = {
     "floor": _floor,
     "ceil": lambda do, x: do("neg", _floor(do, do("neg", x))),
 }
-ELEMENTWISE: dict[str, Callable[..., Any]] = EXACT | {
+_ROUNDING: dict[str, Callable[..., Any]] = {
     **{name: _instruction(name) for name in ("add", "sub", "mul", "div", "fma", "pow", "sqrt")},
     **{name: _instruction(name) for name in ("logistic", "tanh", "exp", "expm1", "log", "log1p")},
     **{name: _instruction(name) for name in ("erf", "erfc", "sin", "cos", "atan2")},
@@ -68,7 +86,6 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = EXACT | {
     "log2": lambda do, x, **_: do("div", do("log", x), math.log(2)),
     "atan": lambda do, x, **_: do("atan2", x, 1.0),
 }
-REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and"}
 
 
 def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
@@ -89,8 +106,12 @@ def _pad(x: Any, filler: Any, *, padding_config: Any) -> Any:
     return x
 
 
-# These only move elements, so they act on the elements' addresses. Each takes its result's shape.
-REARRANGEMENTS: dict[str, Callable[..., Any]] = {
+def broadcast(x: np.ndarray, axes: Any, shape: Any) -> np.ndarray:
+    new_axes = [n for n in range(len(shape)) if n not in axes]
+    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
+
+
+_REARRANGEMENTS: dict[str, Callable[..., Any]] = {
     "reshape": lambda shape, x, **_: x.reshape(shape),
     "squeeze": lambda shape, x, **_: x.reshape(shape),
     "transpose": lambda _, x, permutation: x.transpose(permutation),
@@ -102,17 +123,38 @@ REARRANGEMENTS: dict[str, Callable[..., Any]] = {
     "split": lambda _, x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "slice": lambda _, x, **params: _slice(x, **params),
     "pad": lambda _, x, filler, **params: _pad(x, filler, **params),
-    "broadcast_in_dim": lambda shape, x, /, broadcast_dimensions, **_: broadcast(
-        x, broadcast_dimensions, shape
-    ),
+    "broadcast_in_dim": lambda shape, x, /, **own: broadcast(x, own["broadcast_dimensions"], shape),
 }
-KNOWN = {*IDENTITIES, *ELEMENTWISE, *REDUCTIONS, *REARRANGEMENTS, "dot_general"}
+_COPIES = ("convert_element_type", "copy", "pvary", "reshard", "sharding_constraint")
+_MARKS = ("name", "stage", "stop_gradient", "reduce_precision")
+_SUMS = ("add", "add_any", "sub", "neg")
+_GENTLE = (*_SUMS, "mul", "max", "tanh", "logistic", "select_n")
+_SERIAL = ("cond", "while", "scan", "custom_linear_solve", "rng_bit_generator", "rng_uniform")
+_JAXS_OWN = (p for m in (lax, primitives) for p in vars(m).values() if isinstance(p, Primitive))
+_UNKNOWN = Operation(Kind.OTHER, is_mappable=False)
+
+# A later row replaces an earlier one of the same name.
+OPERATIONS: dict[str, Operation] = {
+    **{own.name: Operation(Kind.OTHER) for own in _JAXS_OWN if own.name not in _SERIAL},
+    "psum_invariant": Operation(Kind.OTHER, is_linear=True),
+    **dict.fromkeys(_COPIES, Operation(Kind.IDENTITY, is_linear=True, has_finite_slope=True)),
+    **dict.fromkeys(_MARKS, Operation(Kind.IDENTITY)),
+    **{
+        name: Operation(Kind.ELEMENTWISE, emit, name in _ROUNDING, name in _SUMS, name in _GENTLE)
+        for name, emit in (_EXACT | _ROUNDING).items()
+    },
+    **{f"reduce_{name}": Operation(Kind.REDUCTION) for name in ("max", "min", "or", "and")},
+    "reduce_sum": Operation(Kind.REDUCTION, rounds=True, is_linear=True),
+    **{
+        name: Operation(Kind.REARRANGEMENT, emit, is_linear=True, has_finite_slope=True)
+        for name, emit in _REARRANGEMENTS.items()
+    },
+    "dot_general": Operation(Kind.PRODUCT, rounds=True, has_finite_slope=True),
+}
 
 
-def broadcast(x: np.ndarray, axes: Any, shape: Any) -> np.ndarray:
-    return np.broadcast_to(
-        np.expand_dims(x, [n for n in range(len(shape)) if n not in axes]), shape
-    )
+def of(op: Op) -> Operation:
+    return OPERATIONS.get(op.name, _UNKNOWN)
 
 
 def rounded_type(op: Op) -> Any:
@@ -124,8 +166,37 @@ def rounded_type(op: Op) -> Any:
         source, target = op.inputs[0].dtype, op.outputs[0].dtype
         is_wider = source == np.dtype(bool) or source.itemsize < target.itemsize
         return None if is_wider or source == target else target
-    is_inexact = op.name in ("dot_general", "reduce_sum") or op.name in ELEMENTWISE.keys() - EXACT
-    return op.outputs[0].dtype if is_inexact else None
+    return op.outputs[0].dtype if of(op).rounds else None
+
+
+def is_float(value: Value) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def is_mappable(op: Op) -> bool:
+    """Returns whether `vmap` may run the operation for all steps at once."""
+    if graph.is_call(op):
+        return all(map(is_mappable, op.inside))
+    # Other generators draw other numbers under `vmap`.
+    keys = (v.dtype for v in op.inputs if jnp.issubdtype(v.dtype, jax.dtypes.prng_key))
+    has_rule = of(op).is_mappable and op.primitive in batching.fancy_primitive_batchers
+    return has_rule and all(str(dtype) == "key<fry>" for dtype in keys)
+
+
+def can_share(op: Op) -> bool:
+    """Returns whether all steps may share one run of an operation on constants.
+
+    Its cotangents are then summed over time before they pass through it. That sum could overflow
+    in a narrower type, and a `custom_vjp` rule may clip the sum where it would clip each term.
+    """
+    if graph.is_call(op) and op.name != "custom_vjp_call":
+        return all(map(can_share, op.inside))
+    if op.name == "reduce_precision" or graph.has_custom_vjp(op):
+        return False
+    if op.name == "convert_element_type" and is_float(op.inputs[0]):
+        return not is_float(op.outputs[0]) or rounded_type(op) is None
+    result = [value.dtype for value in op.outputs]
+    return np.float16 not in result or of(op).kind in (Kind.IDENTITY, Kind.REARRANGEMENT)
 
 
 def is_held(value: Value) -> bool:
@@ -134,7 +205,8 @@ def is_held(value: Value) -> bool:
 
 
 def is_known(op: Op) -> bool:
-    if op.name not in KNOWN or not all(map(is_held, op.inputs + op.outputs)):
+    """Returns whether the general kernel has this operation, with these types and parameters."""
+    if of(op).kind is Kind.OTHER or not all(map(is_held, op.inputs + op.outputs)):
         return False
     param = op.params.get
     match op.name:
@@ -143,13 +215,14 @@ def is_known(op: Op) -> bool:
         case "round":
             return param("rounding_method") == lax.RoundingMethod.TO_NEAREST_EVEN
         case "reduce_precision":
-            return (param("exponent_bits"), param("mantissa_bits")) in _TYPE_WITH_BITS
+            # XLA flushes what lies below the narrower range, and the kernel's float16 does not.
+            bits = op.params["exponent_bits"], op.params["mantissa_bits"]
+            own, narrow = op.inputs[0].dtype, _TYPE_WITH_BITS.get(bits)
+            return narrow is not None and (narrow == own or np.float16 not in (narrow, own))
         case "reshape":
             return param("dimensions") is None
         case "broadcast_in_dim":
-            return list(param("broadcast_dimensions", ())) == sorted(
-                param("broadcast_dimensions", ())
-            )
+            return list(axes := op.params["broadcast_dimensions"]) == sorted(axes)
         case "dot_general":  # an algorithm may round its factors
             return isinstance(param("precision"), tuple | None) and op.outputs[0].dtype != bool
     return True

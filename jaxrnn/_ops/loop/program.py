@@ -41,9 +41,8 @@ class Program:
 def link(assembler: Assembler, reverse: bool) -> Program:
     nodes = list(assembler.nodes)
     code = _without_needless_copies(nodes, _with_states_kept(nodes, _staged(assembler)))
-    external = [
-        n for kind in ("operand", "result") for n, node in enumerate(nodes) if node.kind == kind
-    ]
+    kinds = "operand", "result"
+    external = [n for kind in kinds for n, node in enumerate(nodes) if node.kind == kind]
     homes = {node: Place(buffer, 0) for buffer, node in enumerate(external)}
     scratch = _allocate(nodes, code, homes)
     return Program(reverse, scratch, [(stage, _moved(each, homes)) for stage, each in code])
@@ -85,14 +84,11 @@ def _with_states_kept(nodes: list[Node], code: Code) -> Code:
     """A later stage reads a copy of a state, which each step makes first."""
     late = (Stage.BEHIND, Stage.TOTALS)
     read = {place.node for stage, each in code if stage in late for place in each.places}
-    copies = {}
+    copies, first = {}, []
     for n in sorted(n for n in read if nodes[n].kind == "state"):
         copies[n] = Place(len(nodes), 0)
         nodes.append(Node("computed", nodes[n].width, 2))
-    first = [
-        (Stage.STEP, Instruction("copy", nodes[n].width, (to, Place(n, 0))))
-        for n, to in copies.items()
-    ]
+        first.append((Stage.STEP, Instruction("copy", nodes[n].width, (copies[n], Place(n, 0)))))
     rest = [(stage, _moved(each, copies) if stage in late else each) for stage, each in code]
     return sorted(first + rest, key=lambda staged: staged[0])
 
@@ -105,12 +101,8 @@ def _without_needless_copies(nodes: list[Node], code: Code) -> Code:
         to, source = each.places[:2]
         node = nodes[source.node]
         is_whole = each.code == "copy" and source.stride == 1 and each.count == node.width
-        if (
-            is_whole
-            and node.kind == "computed"
-            and nodes[to.node].kind != "state"
-            and source.node not in homes
-        ):
+        is_free = node.kind == "computed" and source.node not in homes
+        if is_whole and is_free and nodes[to.node].kind != "state":
             homes[source.node] = to
         else:
             kept.append((stage, each))
@@ -140,9 +132,8 @@ def _allocate(nodes: list[Node], code: Code, homes: dict[int, Place]) -> list[tu
         widths = {n: -(-nodes[n].width // _ALIGNMENT) * _ALIGNMENT for n in used}
         for n in (n for n in used if n not in homes):
             if len(runs[n]) > 1:
-                in_step = nodes[n].kind == "state" or {stage for stage, _ in runs[n]} == {
-                    Stage.STEP
-                }
+                stages = {stage for stage, _ in runs[n]}
+                in_step = nodes[n].kind == "state" or stages == {Stage.STEP}
                 homes[n] = Place(first + len(scratch), 0)
                 scratch.append((Storage.ROW if in_step else Storage.CHUNK, nodes[n].width))
             elif free[widths[n]]:

@@ -20,7 +20,11 @@ _SOURCE, _SINK = "source", "sink"
 
 
 def smallest_set(loop: Loop, factors: Iterable[Value], saved_anyway: set[Value]) -> list[Value]:
-    """Of values from which, with the loop's constants and inputs, `factors` follow cheaply."""
+    """Returns the values that the forward loop should save.
+
+    They are the smallest set, in bytes, from which `factors` can be computed again without a
+    matrix product, given the loop's constants and inputs.
+    """
     room: dict[Hashable, dict[Hashable, float]] = collections.defaultdict(dict)
 
     def connect(start: Hashable, end: Hashable, capacity: float = math.inf) -> None:

@@ -5,18 +5,20 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrnn._ops.loop import graph, operations, program, totals
+from jaxrnn._ops.loop import graph, operations, program
 from jaxrnn._ops.loop.assembler import Addresses, Assembler
 from jaxrnn._ops.loop.axes import Axes, Labels
-from jaxrnn._ops.loop.body import Unfusable
-from jaxrnn._ops.loop.fission import Part
+from jaxrnn._ops.loop.body import Part, Unfusable
 from jaxrnn._ops.loop.graph import Op, Value
+from jaxrnn._ops.loop.operations import Kind
+
+_MOST_PRODUCTS = 8  # that one sum takes together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,46 +34,32 @@ class Buffer:
     summed: tuple[int, ...] = ()  # of a result: axes that are still to be summed
 
 
-@dataclasses.dataclass(frozen=True)
 class Translation:
-    program: program.Program
-    dtype: np.dtype  # in which the kernel computes
-    groups: dict[Hashable, Any]  # the size of each axis
-    rows: dict[Hashable, Any]
-    numbers: list[float]  # the first operand
-    operands: list[Buffer]
-    results: list[Buffer]  # in the order of the part's
-    has_time: bool  # if no buffer has, an empty last operand gives the number of steps
+    """The program for the core of a loop, and the buffers of its call."""
 
-
-def translate(part: Part, axes: Axes) -> Translation:
-    return _Translator(part, axes).translate()
-
-
-class _Translator:
     def __init__(self, part: Part, axes: Axes) -> None:
-        self.part, self.loop, self.axes, self.code = part, part.loop, axes, Assembler()
-        loop = part.loop
-        self.maker = graph.makers(loop.ops)
-        self.uses = collections.Counter(
-            [*loop.results, *part.terms, *(v for op in loop.ops for v in op.inputs)]
-        )
+        loop, code = part.loop, Assembler()
+        self.loop, self.axes, self.code = loop, axes, code
         is_double = any(value.dtype == np.float64 for value in loop.varying)
-        self.dtype = np.dtype(np.float64 if is_double else np.float32)
-        self.addresses: dict[Value, Addresses] = {}
-        self.addends: dict[Value, list[tuple[Addresses, bool]]] = {}
-        self.operands: dict[Buffer, Addresses] = {}
-        self.results: list[Buffer] = []
-
-    def translate(self) -> Translation:
-        loop, axes, code = self.loop, self.axes, self.code
-        for value in loop.states:
-            self.addresses[value] = self.new_state(value)
+        self.dtype = np.dtype(np.float64 if is_double else np.float32)  # in which it computes
+        self.groups = {axis: axes.sizes[axis] for axis in axes.groups}
+        self.rows = {axis: axes.sizes[axis] for axis in axes.rows}
+        self.operands: dict[Buffer, Addresses] = {}  # after the first, which holds `code.numbers`
+        self.results: list[Buffer] = []  # in the order of the part's
+        self.pieces: dict[Op, int] = {}  # how many instructions each operation took
+        self.producers = graph.producers(loop.ops)
+        self.uses = collections.Counter(v for op in loop.ops for v in op.inputs)
+        self.uses.update([*loop.results, *part.terms])
+        # Of each sum: its products, and the rest as one addend, as `Assembler.add` takes them.
+        self.addends: dict[Value, tuple[list[Any], list[Any]]] = {}
+        self.addresses = {state: self.new_state(state) for state in loop.states}
         for value in loop.inputs:
             self.addresses[value] = self.operand(self.buffer(value, axes.of(value), has_time=True))
         for op in loop.ops:
             if op.outputs[0] in loop.varying and op not in axes.reductions:
+                before = code.count
                 self.addresses.update(zip(op.outputs, self.apply(op), strict=True))
+                self.pieces[op] = code.count - before
 
         for state, new in zip(loop.states, loop.next_states, strict=True):
             self.results.append(buffer := self.buffer(state, axes.of(state)))
@@ -79,25 +67,12 @@ class _Translator:
         for value in loop.outputs:
             self.results.append(self.buffer(value, axes.of(value), has_time=True))
             code.output(self.addresses[value])
-        for term in self.part.terms:
-            self.results.append(self.total(term))
-
-        groups, rows = (
-            {axis: axes.sizes[axis] for axis in kind} for kind in (axes.groups, axes.rows)
-        )
-        if not (has_time := any(b.has_time for b in (*self.operands, *self.results))):
+        self.results += map(self.total, part.terms)
+        # If no buffer has a time axis, an empty last operand gives the number of steps.
+        self.has_time = any(buffer.has_time for buffer in (*self.operands, *self.results))
+        if not self.has_time:
             code.new("operand", 0)
-        linked = program.link(code, loop.reverse)
-        return Translation(
-            linked,
-            self.dtype,
-            groups,
-            rows,
-            code.numbers,
-            list(self.operands),
-            self.results,
-            has_time,
-        )
+        self.program = program.link(code, loop.reverse)
 
     def buffer(self, value: Value, labels: Labels, shape: Any = None, **fields: Any) -> Buffer:
         features = tuple(n for n, axis in enumerate(labels) if axis not in self.axes.batch)
@@ -130,22 +105,14 @@ class _Translator:
         if value in self.addresses:
             return self.addresses[value]
         shape, axes = self.in_row(value.shape, labels), tuple(range(len(labels)))
-        while (op := self.maker.get(value)) and op.name in ("broadcast_in_dim", "pvary"):
+        if (number := graph.number(value, self.producers)) is not None:
+            return np.broadcast_to(self.code.number(number), shape)
+        while (op := self.producers.get(value)) and op.name in ("broadcast_in_dim", "pvary"):
             value = op.inputs[0]
             axes = tuple(axes[n] for n in op.params.get("broadcast_dimensions", range(len(axes))))
-        if (number := self.number(value)) is not None:
-            return np.broadcast_to(self.code.number(number), shape)
-        labels = tuple(
-            None if size == 1 else labels[n] for n, size in zip(axes, value.shape, strict=True)
-        )
+        sizes = zip(axes, value.shape, strict=True)
+        labels = tuple(None if size == 1 else labels[n] for n, size in sizes)
         return operations.broadcast(self.operand(self.buffer(value, labels)), axes, shape)
-
-    def number(self, value: Value) -> float | None:
-        op, literal = self.maker.get(value), value.literal
-        if op and op.name == "convert_element_type":
-            literal = op.inputs[0].literal
-        is_number = isinstance(literal, int | float | np.generic | np.ndarray) and not value.shape
-        return float(np.asarray(literal).astype(value.dtype)) if is_number else None
 
     def inputs(self, op: Op) -> list[Addresses]:
         return [self.read(v, self.axes.of_input(op, n)) for n, v in enumerate(op.inputs)]
@@ -153,45 +120,59 @@ class _Translator:
     def apply(self, op: Op) -> list[Addresses]:
         out, do = op.outputs[0], self.code.elementwise
         shape = self.in_row(out.shape, self.axes.of(out))
-        if op.name in operations.REARRANGEMENTS:
-            moved = operations.REARRANGEMENTS[op.name](shape, *self.inputs(op), **op.params)
+        kind, emit, *_ = operations.of(op)
+        if kind is Kind.REARRANGEMENT:
+            moved = emit(shape, *self.inputs(op), **op.params)
             return list(map(np.asarray, moved if op.primitive.multiple_results else [moved]))
-        if op.name == "dot_general":
+        if kind is Kind.PRODUCT:
             result = self.product(op).reshape(shape)
-        elif op.name in operations.REDUCTIONS:
+        elif kind is Kind.REDUCTION:
             result = self.reduce(op.name, self.inputs(op)[0], op.params["axes"]).reshape(shape)
-        elif op.name in totals.ADDITIONS and out.dtype == self.dtype:
+        elif op.name in ("add", "add_any") and out.dtype == self.dtype:
             result = self.add(op)
-        elif op.name in operations.ELEMENTWISE:
-            result = operations.ELEMENTWISE[op.name](do, *self.inputs(op), **op.params)
+        elif kind is Kind.ELEMENTWISE:
+            result = emit(do, *self.inputs(op), **op.params)
         else:
             (result,) = self.inputs(op)
         rounded = operations.rounded_type(op)
-        if rounded is not None and rounded != self.dtype and rounded != np.float64:
-            result = (
-                do("ne", result, 0.0)
-                if rounded.kind == "b"
-                else do(operations.ROUNDINGS[rounded], result)
-            )
+        if rounded is not None and rounded.kind == "b":
+            result = do("ne", result, 0.0)
+        elif rounded is not None and rounded not in (self.dtype, np.float64):
+            result = do(operations.ROUNDINGS[rounded], result)
         return [np.broadcast_to(result, shape)]
 
     def add(self, op: Op) -> Addresses:
-        """Takes a sum of sums as one, so that products can join in it."""
-        addends = self.addends[op.outputs[0]] = []
+        """A matrix product may join a sum of sums anywhere. The other addends keep their order."""
+        products, rest = [], []
         for value, addresses in zip(op.inputs, self.inputs(op), strict=True):
-            is_sole = self.is_sole(value)
-            addends += (
-                self.addends[value]
-                if is_sole and value in self.addends and len(self.addends[value]) < 8
-                else [(addresses, is_sole)]
-            )
-        return self.code.add(addends)
+            source, is_sole = self.source(value)
+            own_products, own_rest = self.addends.get(value, ([], []))
+            if is_sole and 0 < len(own_products) < _MOST_PRODUCTS:
+                products += own_products
+                rest += own_rest
+            elif source and source.name == "dot_general" and value in self.loop.varying:
+                products.append((addresses, is_sole))
+            else:
+                rest.append((addresses, is_sole))
+        if len(rest) > 1:
+            early, late = sorted(rest, key=self.is_serial)
+            if self.is_serial(late) and not self.is_serial(early):  # it can run ahead of the steps
+                ahead = [product for product in products if not self.is_serial(product)]
+                early = (self.code.add([early, *ahead]), False) if ahead else early
+                products = list(filter(self.is_serial, products))
+            rest = [(self.code.add([early, late]), False)]
+        self.addends[op.outputs[0]] = products, rest
+        return self.code.add(products + rest)
 
-    def is_sole(self, value: Value) -> bool:
-        """Whether only one operation reads it, under any name."""
-        op = self.maker.get(value)
-        is_view = op and op.name in ("transpose", "reshape", "squeeze", "pvary")
-        return self.uses[value] == 1 and (not op or not is_view or self.is_sole(op.inputs[0]))
+    def is_serial(self, addend: tuple[Addresses, bool]) -> bool:
+        return self.code.node_at(addend[0]).reach == 2
+
+    def source(self, value: Value) -> tuple[Op | None, bool]:
+        """Returns the operation that computes a value under any name, and if only one reads it."""
+        op, is_sole = self.producers.get(value), True
+        if op and op.name in ("transpose", "reshape", "squeeze", "pvary"):
+            op, is_sole = self.source(op.inputs[0])
+        return op, is_sole and self.uses[value] == 1
 
     def reduce(self, name: str, x: Addresses, axes: Sequence[int]) -> Addresses:
         table = _table(x, [n for n in range(x.ndim) if n not in axes], axes)
@@ -203,16 +184,11 @@ class _Translator:
     def product(self, op: Op) -> Addresses:
         """With its axes in the order of the result's: batch, left and right."""
         sides = [_Side.of(op, n, self.axes) for n in (0, 1)]
-        if self.loop.varying.issuperset(
-            op.inputs
-        ):  # no weights, so it is a sum of elementwise products
-            left, right = (
-                _table(x, s.batch, s.free, s.summed)
-                for x, s in zip(self.inputs(op), sides, strict=True)
-            )
-            return self.reduce(
-                "reduce_sum", self.code.elementwise("mul", left[:, :, None], right[:, None]), [3]
-            )
+        if self.loop.varying.issuperset(op.inputs):  # no weights: a sum of elementwise products
+            pairs = zip(self.inputs(op), sides, strict=True)
+            left, right = (_table(x, side.batch, side.free, side.summed) for x, side in pairs)
+            terms = self.code.elementwise("mul", left[:, :, None], right[:, None])
+            return self.reduce("reduce_sum", terms, [3])
         place = int(op.inputs[0] in self.loop.varying)
         weights, side, own = op.inputs[place], sides[place], sides[1 - place]
         left = _table(self.addresses[op.inputs[1 - place]], own.batch, own.free, own.summed)
@@ -231,44 +207,32 @@ class _Translator:
     def total_of_products(self, op: Op) -> Buffer:
         """The kernel sums over rows. Any other summed axis stays, after the product's own."""
         sides = [_Side.of(op, n, self.axes) for n in (0, 1)]
-        tables = [
-            _table(x, s.batch + s.summed, s.free)
-            for x, s in zip(self.inputs(op), sides, strict=True)
-        ]
-        term, summed = (
-            op.outputs[0],
-            [n for n in sides[0].summed if sides[0].labels[n] not in self.axes.rows],
-        )
+        pairs = zip(self.inputs(op), sides, strict=True)
+        tables = [_table(x, side.batch + side.summed, side.free) for x, side in pairs]
+        (term,), (left, right) = op.outputs, sides
+        summed = [n for n in left.summed if left.labels[n] not in self.axes.rows]
         shape = term.shape + tuple(op.inputs[0].shape[n] for n in summed)
-        labels = self.axes.of(term) + tuple(sides[0].labels[n] for n in summed)
-        edges = np.cumsum(
-            [0, len(sides[0].batch), len(sides[0].free), len(sides[1].free), len(summed)]
-        )
+        labels = self.axes.of(term) + tuple(left.labels[n] for n in summed)
+        edges = np.cumsum([0, len(left.batch), len(left.free), len(right.free), len(summed)])
         batch, *free, extra = (tuple(range(a, b)) for a, b in itertools.pairwise(edges))
-        if (
-            tables[0].shape[1] >= tables[1].shape[1]
-        ):  # JAX's rule gives a weight's gradient transposed
+        # JAX's rule gives a weight's gradient transposed.
+        if tables[0].shape[1] >= tables[1].shape[1]:
             tables, free = tables[::-1], free[::-1]
         self.code.accumulate(*tables)
-        features = tuple(
-            n for n in batch + extra + free[0] + free[1] if labels[n] not in self.axes.batch
-        )
+        order = batch + extra + free[0] + free[1]
+        features = tuple(n for n in order if labels[n] not in self.axes.batch)
         return self.buffer(term, labels, shape, features=features, has_rows=False, summed=extra)
 
     def total(self, term: Value) -> Buffer:
-        op = self.maker.get(term)
+        op = self.producers.get(term)
         if op and op in self.axes.reductions and op.name == "dot_general":
             return self.total_of_products(op)
-        value, summed = (
-            (op.inputs[0], op.params["axes"]) if op and op in self.axes.reductions else (term, ())
-        )
+        is_sum = op in self.axes.reductions
+        value, summed = (op.inputs[0], op.params["axes"]) if op and is_sum else (term, ())
         labels, addresses = self.axes.of(value), self.addresses[value]
         if {labels[n] for n in summed} >= set(self.axes.rows):
             self.code.accumulate(self.code.number(1.0).reshape(1, 1), addresses.reshape(1, -1))
-            shape = [
-                1 if axis in self.axes.rows else n
-                for axis, n in zip(labels, value.shape, strict=True)
-            ]
+            shape = [1 if a in self.rows else n for a, n in zip(labels, value.shape, strict=True)]
             return self.buffer(term, labels, shape, has_rows=False, summed=summed)
         state = self.new_state(value)  # each row has a sum of its own
         zeros = np.broadcast_to(self.code.number(0.0), state.shape)
@@ -289,9 +253,8 @@ class _Side:
     def of(cls, op: Op, place: int, axes: Axes) -> "_Side":
         labels = axes.of_input(op, place)
         summed, batch = (list(both[place]) for both in op.params["dimension_numbers"])
-        return cls(
-            labels, batch, summed, [n for n in range(len(labels)) if n not in summed + batch]
-        )
+        free = [n for n in range(len(labels)) if n not in summed + batch]
+        return cls(labels, batch, summed, free)
 
 
 def _table(x: Addresses, *axes: Sequence[int]) -> Addresses:

@@ -1,0 +1,72 @@
+"""Runs inference a chunk of steps at a time, so that its temporary arrays do not grow with T."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters.ad import zeros_like_aval
+
+from jaxrnn._ops.loop import graph
+from jaxrnn._ops.loop.body import Loop
+
+# Takes a loop's operands, and returns its results.
+Function: TypeAlias = Callable[..., list[Any]]
+
+_FEWEST_STEPS = 64  # since each chunk packs the weights again
+
+
+def bounded(loop: Loop, held: int, most: int, build: Callable[[Loop], Function]) -> Function | None:
+    """Returns a function that runs the loop in chunks, or None if it needs none.
+
+    Args:
+        loop: The whole loop.
+        held: How many numbers its faster form keeps for each step.
+        most: How many numbers a chunk may keep.
+        build: Gives the faster form of this loop, or of a shorter one.
+    """
+    # With no outputs, even a copy of the inputs is too much.
+    if jax.export.is_symbolic_dim(loop.length) or (loop.outputs and not held):
+        return None
+    longest = max(_FEWEST_STEPS, most // max(held + graph.elements(loop.inputs + loop.states), 1))
+    if loop.length < 2 * longest:
+        return None
+    # An even division spares the compilation of a last, shorter chunk.
+    steps = next((n for n in range(longest, longest // 2, -1) if loop.length % n == 0), longest)
+
+    def run(*operands: Any) -> list[Any]:
+        # A derivative saves every step anyway, so it takes the loop whole. That is traced now,
+        # since the rule may be called when the settings are others.
+        whole = graph.replayed(build(loop), operands)
+        chunked = jax.custom_jvp(lambda *arrays: _in_chunks(loop, steps, build, arrays))
+        chunked.defjvp(lambda *both: _jvp(whole, *both), symbolic_zeros=True)
+        return chunked(*operands)
+
+    return run
+
+
+def _jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    moving = {n: t for n, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+    def of_moving(some: dict[int, Any]) -> list[Any]:
+        return function(*(some.get(n, primal) for n, primal in enumerate(primals)))
+
+    return jax.jvp(of_moving, ({n: primals[n] for n in moving},), (moving,))
+
+
+def _in_chunks(loop: Loop, steps: int, build: Any, operands: Sequence[Any]) -> list[Any]:
+    given, count = dict(zip(loop.arguments, operands, strict=True)), len(loop.states)
+
+    def advance(done: Any, length: int, carry: list[Any]) -> list[Any]:
+        start = loop.length - done - length if loop.reverse else done
+        inputs = [lax.dynamic_slice_in_dim(given[v], start, length) for v in loop.inputs]
+        run = build(loop.replace(length=length))
+        new = run(*(given[v] for v in loop.constants), *carry[:count], *inputs)
+        pairs = zip(carry[count:], new[count:], strict=True)
+        return new[:count] + [lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in pairs]
+
+    carry = [given[v] for v in loop.states] + [*map(zeros_like_aval, loop.result_types[count:])]
+    carry = lax.fori_loop(0, loop.length // steps, lambda n, c: advance(n * steps, steps, c), carry)
+    rest = loop.length % steps
+    return advance(loop.length - rest, rest, carry) if rest else carry
