@@ -1,4 +1,7 @@
-"""Times other libraries' models against themselves under `jaxrnn.fuse`."""
+"""Times other libraries' models against themselves under `jaxrnn.fuse`.
+
+Each is fused in two ways: inside the job, on the model alone, and around the whole job.
+"""
 
 import argparse
 import statistics
@@ -21,13 +24,14 @@ SIZES = {
 }
 _KINDS = {"standard": STANDARD, "custom": CUSTOM}
 _TOLERANCE = 1e-3
-# Both contenders run on XLA's threads, so there is no other library's pool to wait for.
+# All contenders run on XLA's threads, so there is no other library's pool to wait for.
 _SETTLING_SECONDS = 0.005
 
 
 class Result(NamedTuple):
     milliseconds: float
     speed_up: float
+    speed_up_around: float
     memory_ratio: float
     compile_ratio: float
     disagreement: float
@@ -60,14 +64,19 @@ def compare(model: Model, job: str, rounds: int, seconds: float) -> Result:
         return contenders.jax_entry(apply, model.params, model.x, job)
 
     plain, fused = entry(model.apply), contenders.with_heap_scratch(entry(jaxrnn.fuse(model.apply)))
-    error = measure.worst_distance(fused.run(), plain.run())
+    with jaxrnn.fusing():  # which is `fuse` around the job, since `entry` traces that
+        around = entry(model.apply)
+    error = measure.worst_distance([fused.run(), around.run()], [plain.run()] * 2)
     if not error < _TOLERANCE:
         raise Disagreement(f"differs by {error:.0e}")
-    entries = {"fused": fused, "plain": plain}
-    times = measure.median_seconds(entries, rounds, seconds, settling=_SETTLING_SECONDS)
+    entries = {"fused": fused, "around": around, "plain": plain}
+    times = measure.median_seconds(
+        entries, rounds, seconds, drops_slow_peers=False, settling=_SETTLING_SECONDS
+    )
     return Result(
         times["fused"] * 1e3,
         times["plain"] / times["fused"],
+        times["plain"] / times["around"],
         (fused.temporary_bytes or 0) / (plain.temporary_bytes or 1),
         (fused.compile_seconds or 0) / (plain.compile_seconds or 1),
         error,
@@ -92,7 +101,7 @@ def run(
                     results[case] = compare(model, case.job, arguments.rounds, arguments.seconds)
                 except Disagreement as reason:
                     wrong.append(case)
-                    yield [*case, runs_on, "", "", "", "", str(reason)]
+                    yield [*case, runs_on, "", "", "", "", "", str(reason)]
                     continue
                 *numbers, error = results[case]
                 yield [*case, runs_on, *(f"{number:.2f}" for number in numbers), f"{error:.0e}"]
@@ -100,6 +109,7 @@ def run(
 
 def summarise(results: dict[Case, Result]) -> Iterator[list[str]]:
     figures = [(f"speed-up, {job}", "speed_up", [job], min) for job in JOBS]
+    figures += [(f"around, {job}", "speed_up_around", [job], min) for job in JOBS]
     figures += [("memory, train", "memory_ratio", ["train"], max)]
     figures += [("compile time", "compile_ratio", list(JOBS), max)]
     for kind, models in _KINDS.items():
@@ -121,10 +131,11 @@ def main() -> None:
     wrong: list[Case] = []
     device = jax.devices()[0].device_kind
     print(f"{device}, {contenders.processors()} processors, float32, jax {jax.__version__}")
+    columns = ["Model", "Size", "Job", "Runs on", "ms", "Speed-up", "Around"]
     print_table(
-        "Speed-up is the model's own time over its fused time. Memory and compile time are fused "
-        "over unfused.",
-        ["Model", "Size", "Job", "Runs on", "ms", "Speed-up", "Memory", "Compile", "Differs by"],
+        "Speed-up is the model's own time over its time with `fuse` inside the job, and Around "
+        "the same with `fuse` around it. Memory and compile time are fused over unfused.",
+        [*columns, "Memory", "Compile", "Differs by"],
         run(arguments, results, wrong),
     )
     header = ["Cells", "Ratio", "Geometric mean", "Worst", "Worst case"]
