@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -28,7 +29,6 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _LAX_SCAN = inspect.unwrap(lax.scan).__code__
-_OUR_LAYERS = ("jaxrnn._ops.", "jaxrnn._backends.", "jaxrnn._choice.")
 _logger = logging.getLogger("jaxrnn")
 # JAX keeps the jaxpr of a step that it has traced, and compiles once for each. So must we.
 _routes: weakref.WeakKeyDictionary[Any, dict[Any, Route]] = weakref.WeakKeyDictionary()
@@ -125,16 +125,16 @@ def announcing(chosen: Route, step: Any = None) -> contextlib.AbstractContextMan
 
 
 def _is_as_written(caller: Any) -> bool:
-    """Returns whether a scan is being bound by a call of `lax.scan` from outside this package.
+    """Returns whether a scan is being bound by a call of `lax.scan` in the user's program.
 
-    JAX's rules bind each derivative or `vmap` of a scan that has been decided on already. Our own
-    rules and lowerings call `lax.scan` too, and would never end if those were caught.
+    JAX's rules bind each derivative or `vmap` of a scan that has been decided on already. Lowerings
+    and our own rules call `lax.scan` too, and ours would never end if those were caught.
     """
     if caller.f_code is not _LAX_SCAN:
         return False
-    while caller.f_back and caller.f_globals.get("__name__", "").startswith("jax."):
-        caller = caller.f_back
-    return not caller.f_globals.get("__name__", "").startswith(_OUR_LAYERS)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(caller))
+    outer = next((m for m in modules if not m.startswith("jax.") or m.endswith(".mlir")), "")
+    return not outer.startswith(("jax.", "jaxrnn._ops.", "jaxrnn._backends.", "jaxrnn._choice."))
 
 
 def _route_for(operands: Sequence[Any], params: dict[str, Any]) -> Route:

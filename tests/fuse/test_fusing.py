@@ -91,6 +91,11 @@ def test_our_own_scans_are_not_caught(caplog, options):
         assert (decisions(caplog, step, XS), kernels(step, XS)) == ([], [])
 
 
+def test_nor_are_those_of_jaxs_lowerings(caplog):
+    with jaxrnn.fusing():  # on a CPU, the rounds of its generator are a loop
+        assert decisions(caplog, lambda key: jax.random.normal(key, (7,)), jax.random.key(0)) == []
+
+
 def test_the_function_runs_once_on_its_own_objects():
     result_class, batches = dataclasses.make_dataclass("Result", ["ys"]), iter([XS, -XS, XS])
 
