@@ -58,7 +58,9 @@ def beyond_general_kernel(case: Case) -> str | None:
     x = graph.Value(jax.core.ShapedArray((2, case.sizes.hidden), widened_type(case.dtype)))
     for name, function in vars(case.cell).items():
         if callable(function):
-            ops = graph.inlined(graph.traced(lambda x, f=function: [f(x)], [x]), graph.is_call).ops
+            ops = graph.inlined(
+                graph.traced(lambda x, f=function: [f(x)], [x]), with_rules=True
+            ).ops
             reached = graph.descendants(ops, [x])
             for op in ops:
                 if not reached.isdisjoint(op.inputs) and not operations.is_known(op):

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import operator
 import re
 import sys
-import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -99,13 +99,13 @@ def _with_nnx_copies(call: Any) -> Any:
 
 def _as_pytree(function: Any) -> Any:
     """Returns the same function, with the objects that it is bound to as leaves."""
-    if isinstance(function, types.MethodType):
+    if inspect.ismethod(function):
         return Partial(function.__func__, function.__self__)
     if type(function) is functools.partial:
         arguments = _as_pytree(function.func), *function.args
         return Partial(operator.call, *arguments, **function.keywords)
-    if any(function is wrapper for wrapper in fusion.wrappers):
-        return Partial(fusion.fuse(operator.call), _as_pytree(function.__wrapped__))
+    if inspect.isfunction(function) and function in fusion.wrappers:
+        return Partial(fusion.fuse(operator.call), _as_pytree(vars(function)["__wrapped__"]))
     return function
 
 
@@ -138,7 +138,7 @@ class Notes:
             if number is None:
                 if name in _UNFUSED and not derived and not (is_tree and is_repeat):
                     yield Entry("scan", _UNFUSED[name], users_line(source.traceback))
-                yield from self.entries(op.inside, is_fused, derived)
+                yield from self.entries(() if is_tree else op.inside, is_fused, derived)
             elif not is_repeat and not (derived and number in self._listed):
                 self._listed.add(number)
                 yield from self._of_decision(number, op, is_fused)

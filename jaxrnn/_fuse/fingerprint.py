@@ -29,11 +29,10 @@ def _fingerprint(jaxpr: Any) -> Hashable | None:
     made = [*body.inputs, *(value for op in body.ops for value in op.outputs)]
     read = [*(value for op in body.ops for value in op.inputs), *body.outputs]
     names: dict[Value, Hashable] = {value: n for n, value in enumerate(made)}
-    for value in read:
-        if value not in names:
-            if (number := graph.scalar(value)) is None:
-                return None
-            names[value] = value.aval, number.tobytes()
+    for literal in {*read} - {*made}:
+        if (number := graph.scalar(literal)) is None:
+            return None
+        names[literal] = literal.aval, number.tobytes()
     ops = []
     for op in body.ops:
         is_opaque = any(map(callable, op.params.values())) or op.jaxprs

@@ -35,7 +35,7 @@ def route(loop: Loop, is_mapped: bool = False) -> Route:
 
     A loop that `is_mapped` is about to get more rows from `vmap`, so it is larger than it looks.
     """
-    ops = loop.inlined(graph.is_call).ops
+    ops = loop.opened.ops
     if op := next((op for op in ops if op.equation.effects or op.name == "rng_uniform"), None):
         raise Unfusable(f"{op} has a side effect, or communicates, at every step")
     values = [*loop.arguments, *(value for op in ops for value in op.outputs)]

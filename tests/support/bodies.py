@@ -62,7 +62,7 @@ class Body:
     def __init__(self, seed, order=2):
         self.seed, rng = seed, random.Random(seed)
         self.dtype, self.narrow = rng.choice(TYPES)
-        self.offset = OFFSETS[self.dtype]
+        self.offset, self.has_kinks = OFFSETS[self.dtype], self.narrow == "float64"
         self.batch = rng.choice([(), (1,), (3,), (5,), (9,), (2, 3)])
         self.steps = rng.choice([2, 3, 7, 7, 37])
         self.widths = rng.sample([1, 3, 4, 6, 8, 18, 70], 2)
@@ -194,9 +194,7 @@ class _Step:
     def grow(self):
         rng, a = self.rng, self.pick()
         width, other = a.shape[-1], rng.choice(self.body.widths)
-        kinds = ["smooth", "binary", "affine"] * 2 + ["kinked"] * 2 * (
-            self.body.narrow == "float64"
-        )
+        kinds = ["smooth", "binary", "affine"] * 2 + ["kinked"] * 2 * self.body.has_kinks
         match rng.choice([*kinds, "gates", "joined", "masked", "timed", "padded", "cast", "far"]):
             case "smooth":
                 return rng.choice(SMOOTH)(a)

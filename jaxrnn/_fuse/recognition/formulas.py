@@ -74,7 +74,8 @@ def _gru(h: View, new_h: Polynomial, step: Core) -> Formula:
 
 
 def _products(gate: Polynomial, h: View) -> Polynomial:
-    return gate.select(lambda atom: isinstance(atom, Product) and atom.factor == (h, h.width))
+    products = ((a, x) for a, x in gate.linear().items() if isinstance(a, Product))
+    return Polynomial((frozenset([a]), x) for a, x in products if a.factor == (h, h.width))
 
 
 def _formula(network: Any, activation: str, states: Any, gates: list[Any], step: Core) -> Formula:

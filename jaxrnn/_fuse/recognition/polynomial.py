@@ -1,7 +1,7 @@
 """Sums of products of atoms, in which any two spellings of one formula are equal."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from jaxrnn._fuse.recognition.views import View
@@ -96,23 +96,18 @@ class Polynomial:
         return self.terms.get(frozenset(), 0)
 
     def applied(self, function: str) -> list[Applied]:
-        """The uses of a function, but for those within another's argument."""
+        """Returns the uses of a function, but for those within another's argument."""
         atoms = dict.fromkeys(itertools.chain.from_iterable(self.terms))
         return [atom for atom in atoms if isinstance(atom, Applied) and atom.function == function]
 
     def factored(self, atom: Any) -> tuple["Polynomial", "Polynomial"]:
-        """p and q, such that this is `p + atom * q`."""
+        """Returns p and q, such that this is `p + atom * q`."""
         terms = self.terms.items()
         rest = Polynomial((atoms, factor) for atoms, factor in terms if atom not in atoms)
         return rest, Polynomial((atoms - {atom}, x) for atoms, x in terms if atom in atoms)
 
     def linear(self) -> dict[Any, float]:
-        """The factor of each atom, and under None the constant, if no term has two atoms."""
+        """Returns the factor of each atom, and under None the constant. No term may have two."""
         if any(len(atoms) > 1 for atoms in self.terms):
             raise Mismatch
         return {next(iter(atoms), None): factor for atoms, factor in self.terms.items()}
-
-    def select(self, is_kept: Callable[[Any], bool]) -> "Polynomial":
-        """Those terms of a linear polynomial whose atom, or None, passes the test."""
-        terms = zip(self.linear(), self.terms.items(), strict=True)
-        return Polynomial(term for atom, term in terms if is_kept(atom))

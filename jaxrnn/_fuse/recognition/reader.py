@@ -74,7 +74,7 @@ class Reader:
         return self.found[view]
 
     def number(self, view: View, *, with_flags: bool = True) -> Any:
-        """The finite number that fills the block, or None."""
+        """Returns the finite number that fills the block, or None."""
         key = origin(view, self.step.producers), with_flags
         if key not in self._numbers:
             with np.errstate(all="ignore"):
@@ -182,7 +182,7 @@ class Reader:
         return self.polynomial(block) if number is None else ONE.times(float(number))
 
     def _factors(self, view: View, op: Op) -> tuple[View, View, int] | None:
-        """A product's varying operand, its constant one and its depth, if a network can take it."""
+        """Returns a product's varying factor, constant factor and depth, if a network takes it."""
         (summed, paired), step = op.params["dimension_numbers"], self.step
         is_varying = [value in step.varying for value in op.inputs]
         if len(summed[0]) != 1 or sum(is_varying) != 1 or op.params["precision"] != step.precision:
@@ -242,7 +242,7 @@ def _tanh_as_sigmoid(total: Polynomial) -> Polynomial:
 
 
 def _reciprocal(divisor: Polynomial) -> Polynomial:
-    """Of a number; or of `1 + exp(a)`, which is `σ(-a)`."""
+    """Returns the reciprocal of a number, or that of `1 + exp(a)`, which is `σ(-a)`."""
     if divisor and divisor == ONE.times(divisor.constant):
         return ONE.times(1 / divisor.constant)
     for exp in divisor.applied("exp"):

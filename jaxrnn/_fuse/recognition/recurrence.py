@@ -111,7 +111,7 @@ def _read(loop: Loop, step: Core, carried: dict[View, View], products: Any) -> R
 
 
 def _readings(step: Core, flags: Flags, read: Callable[..., Any]) -> Iterator[tuple[Reader, Any]]:
-    """What `read` gives for each setting of the further flags that it asks for."""
+    """Yields what `read` gives for each setting of the further flags that it asks for."""
     reader = Reader(step, flags)
     try:
         result = read(reader)
@@ -135,7 +135,7 @@ def _plain_reading(readings: list[Any], step: Core) -> tuple[Reader, formulas.Fo
 
 
 def _earliest(reader: Reader, polynomial: Polynomial, like: View) -> View:
-    """The first whole value that has this formula, so before any mask."""
+    """Returns the first whole value that has this formula, so before any mask."""
     for view, found in reader.found.items():
         if found == polynomial and view.is_whole and {*view.labels} == {*like.labels}:
             return view

@@ -17,11 +17,9 @@ def is_relu(op: Op) -> bool:
     """
     if not _is_custom_maximum(op):
         return False
+    operands = [Value(op.inputs[0].aval), Value(op.inputs[0].aval.to_tangent_aval())]
     try:
-        rule = graph.traced(
-            lambda x, dx: jax.jvp(lambda x: op.apply(x)[0], (x,), (dx,)),
-            [Value(op.inputs[0].aval), Value(op.inputs[0].aval.to_tangent_aval())],
-        )
+        rule = graph.traced(lambda x, dx: jax.tree.leaves(jax.jvp(op.apply, [x], [dx])), operands)
     except Exception:  # a user's rule that nobody calls need not work
         return False
     (x, dx), (y, dy) = rule.inputs, rule.outputs

@@ -35,7 +35,9 @@ def check_discarded(loop: Loop, reader: Reader, new_states: Sequence[View]) -> N
         if any(stale[value] != rows for value in reached):
             raise Mismatch(_USED)
         rows = {_place(op, reached, n): axis for n, axis in rows.items()}
-        if not _is_bounded(op):
+        own = operations.of(op)
+        keeps_rows = own.kind is not operations.Kind.REARRANGEMENT or op.name in _MOVES
+        if not ((own.has_finite_slope and keeps_rows) or is_relu(op)):
             raise Mismatch(_USED)
         if any(value in stale for value in _inputs_used(op, rows, reader)):
             stale |= {value: rows for value in op.outputs if value not in stale}
@@ -43,14 +45,8 @@ def check_discarded(loop: Loop, reader: Reader, new_states: Sequence[View]) -> N
         raise Mismatch(_USED)
 
 
-def _is_bounded(op: Op) -> bool:
-    own = operations.of(op)
-    keeps_rows = own.kind is not operations.Kind.REARRANGEMENT or op.name in _MOVES
-    return (own.has_finite_slope and keeps_rows) or is_relu(op)
-
-
 def _place(op: Op, reached: list[Value], n: int) -> int:
-    """Where axis `n` of the inputs that were reached lies in the outputs, with its rows unmixed."""
+    """Returns where axis `n` of the reached inputs lies in the outputs, with its rows unmixed."""
     shape = reached[0].shape
     if op.name == "transpose":
         return op.params["permutation"].index(n)

@@ -95,10 +95,8 @@ def pieces(op: Op, view: View) -> list[View]:
     """The block in the coordinates of each operand of a concatenation."""
     n = op.params["dimension"]
     starts = itertools.accumulate((value.shape[n] for value in op.inputs), initial=0)
-    return [
-        View(value, (*view.axes[:n], view.axes[n].moved(-start), *view.axes[n + 1 :]))
-        for value, start in zip(op.inputs, starts, strict=False)
-    ]
+    axes = ((*view.axes[:n], view.axes[n].moved(-start), *view.axes[n + 1 :]) for start in starts)
+    return list(map(View, op.inputs, axes))
 
 
 def _before(op: Op, view: View) -> View | None:

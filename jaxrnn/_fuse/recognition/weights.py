@@ -136,7 +136,7 @@ def _select(gates: list[Terms], is_kept: Callable[[Any], bool]) -> list[Terms]:
 
 
 def _changed(terms: Terms, start: int = 0, size: int | None = None) -> Terms:
-    """With each window on the units moved along by `start`, and given this size."""
+    """Moves each window on the units along by `start`, and gives it this size."""
 
     def change(atom: Any) -> Any:
         if isinstance(atom, Sum):

@@ -98,10 +98,7 @@ class Loop:
         for op in reversed(self.ops):
             mask = functools.reduce(operator.or_, (feeds.get(v, 0) for v in op.outputs), 0)
             feeds |= {v: feeds.get(v, 0) | mask for v in op.inputs}
-        groups = {
-            key: tuple(state for state in self.states if reads[state] & mask)
-            for key, mask in members.items()
-        }
+        groups = {key: tuple(s for s in self.states if reads[s] & members[key]) for key in members}
         cycles = {group: set(group) for group in groups.values()}
         for value, mask in reads.items():
             if shared := mask & feeds.get(value, 0):
@@ -135,15 +132,17 @@ class Loop:
         ops = tuple(op.reading(renamed) for op in self.ops)
         return self._with_step(Graph(ops, (), tuple(renamed.get(v, v) for v in self.results)))
 
-    def inlined(self, opens: Callable[[Op], bool]) -> "Loop":
-        return self._with_step(graph.inlined(Graph(self.ops, (), self.results), opens))
+    @functools.cached_property
+    def opened(self) -> "Loop":
+        """The loop with no calls in it. It has the same values, but not the same derivatives."""
+        return self._with_step(graph.inlined(Graph(self.ops, (), self.results), with_rules=True))
 
     def _with_step(self, step: Graph) -> "Loop":
         results, count = step.outputs, len(self.states)
         return self.replace(ops=step.ops, next_states=results[:count], outputs=results[count:])
 
     def upstream(self, wanted: Iterable[Value]) -> set[Value]:
-        """`wanted`, and all that it depends on at this step or an earlier one."""
+        """Returns `wanted`, and all that it depends on at this step or an earlier one."""
         found, waiting = set(), list(wanted)
         sources = {value: op.inputs for op in self.ops for value in op.outputs}
         sources |= {s: (new,) for s, new in zip(self.states, self.next_states, strict=True)}
@@ -154,7 +153,7 @@ class Loop:
         return found
 
     def downstream(self, sources: Iterable[Value]) -> set[Value]:
-        """`sources`, and all that depends on them at this step or a later one."""
+        """Returns `sources`, and all that depends on them at this step or a later one."""
         found = graph.descendants(self.ops, sources)
         carried = zip(self.states, self.next_states, strict=True)
         reached = {state for state, new in carried if new in found} - found
@@ -173,7 +172,7 @@ class Loop:
         return lax.scan(lambda state, now: step(state, now[0]), first, (inputs, clock), *options)
 
     def stacked(self, value: Value) -> Any:
-        """The type of a value at all steps."""
+        """Returns the type of a value at all steps."""
         sharding = value.aval.sharding
         spec = sharding.spec.update(partitions=(None,)) + sharding.spec  # it may be unreduced
         shape = self.length, *value.shape

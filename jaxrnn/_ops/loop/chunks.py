@@ -18,13 +18,9 @@ _FEWEST_STEPS = 64  # since each chunk packs the weights again
 
 
 def bounded(loop: Loop, held: int, most: int, build: Callable[[Loop], Function]) -> Function | None:
-    """Returns a function that runs the loop in chunks, or None if it needs none.
+    """Returns a function that runs the loop in chunks of `most` numbers, or None if it needs none.
 
-    Args:
-        loop: The whole loop.
-        held: How many numbers its faster form keeps for each step.
-        most: How many numbers a chunk may keep.
-        build: Gives the faster form of this loop, or of a shorter one.
+    `build` gives the faster form of a loop of any length, which keeps `held` numbers for each step.
     """
     # With no outputs, even a copy of the inputs is too much.
     if jax.export.is_symbolic_dim(loop.length) or (loop.outputs and not held):

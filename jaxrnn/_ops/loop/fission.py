@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jaxrnn._ops.loop import graph, operations, totals
 from jaxrnn._ops.loop.body import Part, Runner, delayed, last_step, over_time
 from jaxrnn._ops.loop.graph import Environment, Value
 
+Values: TypeAlias = Collection[Value]
 # If all steps run at once, how many times their own sequences a value may take; and a number of
 # elements that it may always take.
 MOST_GROWTH, _SMALL = 16, 1 << 24
@@ -60,9 +61,7 @@ class Split:
         return graph.elements(values & loop.varying - own)
 
 
-def split(
-    whole: Part, early: Collection[Value], core: Collection[Value], reads: Sequence[Value] = ()
-) -> Split:
+def split(whole: Part, early: Values, core: Values, reads: Values = ()) -> Split:
     """`early` and its sources go before the core. All else that `core` lacks goes after it.
 
     The core gets the inputs that its operations read, and any further ones in `reads`.
@@ -109,7 +108,7 @@ def in_jax(part: Part, operands: list[Any], run_cycle: Runner = Part.as_scan) ->
     products = {op.outputs[0]: op for op in sums if op.name == "dot_general"}
     limit = MOST_GROWTH * graph.elements(loop.states + loop.inputs + loop.results)
     limit = max(limit, _SMALL // graph.nominal(loop.length))
-    values = loop.inlined(graph.is_call).varying - products.keys()
+    values = loop.opened.varying - products.keys()
     is_large = any(graph.elements([value]) > limit for value in values)
     if is_large or not all(map(operations.is_mappable, loop.ops)):
         return part.as_scan(operands)

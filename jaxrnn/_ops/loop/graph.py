@@ -112,13 +112,8 @@ class Graph:
         return evaluate(self.ops, dict(zip(self.inputs, arrays, strict=True)), self.outputs)
 
 
-def is_plain_call(op: Op) -> bool:
-    """Whether its operations mean the same without it, to every transform."""
-    return op.name in _PLAIN_CALLS
-
-
 def is_call(op: Op) -> bool:
-    """Whether its operations give the same values without it. Their derivatives may differ."""
+    """Returns whether its operations give the same values without it. Derivatives may differ."""
     return op.name in _PLAIN_CALLS or op.name in _CALLS_WITH_RULES
 
 
@@ -144,20 +139,20 @@ def read(jaxpr: Any, inputs: Sequence[Value] | None = None, call: JaxprEqn | Non
     return Graph(tuple(ops), tuple(inputs), values_of(jaxpr.outvars))
 
 
-def inlined(graph: Graph, opens: Callable[[Op], bool] = is_plain_call) -> Graph:
-    """Replaces each call that `opens` accepts by its operations, at any depth."""
+def inlined(graph: Graph, with_rules: bool = False) -> Graph:
+    """Replaces each `jit` call by its operations, at any depth. `with_rules` opens every call."""
     ops: list[Op] = []
     renamed: dict[Value, Value] = {}
     for op in graph.ops:
         op = op.reading(renamed) if renamed else op
-        if not opens(op):
+        if not (is_call(op) if with_rules else op.name in _PLAIN_CALLS):
             ops.append(op)
             continue
         (jaxpr,) = op.jaxprs
         filename = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_filename or ""
         # JAX traces its own functions once, so their lines are those of some earlier caller.
         is_jaxs = filename.startswith(_JAX_FOLDER) or op.origin is not op.equation
-        body = inlined(read(jaxpr, op.inputs, op.origin if is_jaxs else None), opens)
+        body = inlined(read(jaxpr, op.inputs, op.origin if is_jaxs else None), with_rules)
         ops += body.ops
         renamed.update(zip(op.outputs, body.outputs, strict=True))
     return Graph(tuple(ops), graph.inputs, tuple(renamed.get(v, v) for v in graph.outputs))
@@ -206,7 +201,7 @@ def producers(ops: Iterable[Op]) -> dict[Value, Op]:
 
 
 def ancestors(ops: Sequence[Op], wanted: Iterable[Value], known: Any = ()) -> tuple[Op, ...]:
-    """The operations that lead from the `known` values to the `wanted` ones, in order."""
+    """Returns the operations that lead from the `known` values to the `wanted` ones, in order."""
     needed, found = {v for v in wanted if v not in known}, []
     for op in reversed(ops):
         if not needed.isdisjoint(op.outputs):
@@ -216,7 +211,7 @@ def ancestors(ops: Sequence[Op], wanted: Iterable[Value], known: Any = ()) -> tu
 
 
 def descendants(ops: Iterable[Op], sources: Iterable[Value]) -> set[Value]:
-    """The sources, and every value that depends on one."""
+    """Returns the sources, and every value that depends on one."""
     found = set(sources)
     for op in ops:
         if not found.isdisjoint(op.inputs):

@@ -18,9 +18,7 @@ from jaxrnn._ops.loop.graph import Op, Value
 # The instruction that rounds to each type.
 ROUNDINGS = {np.dtype(t): f"to_{np.dtype(t).name}" for t in (jnp.bfloat16, jnp.float16, np.float32)}
 _TYPES = {*ROUNDINGS, np.dtype(np.float64), np.dtype(bool)}
-_TYPE_WITH_BITS = {
-    (jnp.finfo(t).nexp, jnp.finfo(t).nmant): t for t in _TYPES if t != np.dtype(bool)
-}
+_TYPE_WITH_BITS = {(jnp.finfo(t).nexp, jnp.finfo(t).nmant): t for t in _TYPES if t.kind != "b"}
 
 
 class Kind(enum.Enum):
@@ -158,14 +156,13 @@ def of(op: Op) -> Operation:
 
 
 def rounded_type(op: Op) -> Any:
-    """The type to whose precision the result is rounded, or None for one that is exact."""
+    """Returns the type to whose precision the result is rounded, or None if it is exact."""
     if op.name == "reduce_precision":
         narrow = _TYPE_WITH_BITS[op.params["exponent_bits"], op.params["mantissa_bits"]]
         return None if narrow == op.inputs[0].dtype else narrow
     if op.name == "convert_element_type":
         source, target = op.inputs[0].dtype, op.outputs[0].dtype
-        is_wider = source == np.dtype(bool) or source.itemsize < target.itemsize
-        return None if is_wider or source == target else target
+        return None if source in (bool, target) or source.itemsize < target.itemsize else target
     return op.outputs[0].dtype if of(op).rounds else None
 
 
@@ -200,7 +197,7 @@ def can_share(op: Op) -> bool:
 
 
 def is_held(value: Value) -> bool:
-    """Whether the kernel can hold it. It has no integers."""
+    """Returns whether the kernel can hold a value. It has no integers."""
     return value.dtype in _TYPES and 0 not in value.shape
 
 

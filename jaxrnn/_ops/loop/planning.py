@@ -44,7 +44,7 @@ def plan(loop: Loop) -> Plan:
     core = split.core.loop
     kept = [op for op in core.ops if op.outputs[0] in core.varying]
     if 2 * _multiply_adds(kept) < _multiply_adds(varying):
-        raise Unfusable(_obstacle(whole, outside))
+        raise Unfusable(f"{_obstacle(whole, outside)}, and that leaves most products to XLA")
     handed = graph.elements(core.inputs + core.outputs)
     if handed > fission.MOST_GROWTH * graph.elements(loop.states + loop.inputs + loop.outputs):
         raise Unfusable(f"{_obstacle(whole, outside)}, whose arrays are too large to keep")
@@ -130,7 +130,7 @@ def _why_slow(core: Loop, axes: Axes, translation: Translation) -> str:
 
 def is_tiny(loop: Loop) -> bool:
     """XLA compiles a loop whose step touches under a kilobyte to one unbeatable kernel."""
-    products = [op for op in loop.inlined(graph.is_call).ops if op.name == "dot_general"]
+    products = [op for op in loop.opened.ops if op.name == "dot_general"]
     touched = [*loop.arguments, *loop.results, *loop.results]
     touched += [value for op in products for value in op.inputs + op.outputs]
     return sum(graph.elements([value]) * value.dtype.itemsize for value in touched) < 1024

@@ -57,10 +57,10 @@ def _jvp(primals: Any, tangents: Any, *, loop: Loop, choice: Choice) -> tuple[li
     moving = [n for n, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def linearised(*arrays: Any) -> list[Any]:
-        results, linear = jax.linearize(
-            lambda *some: loop.as_scan(*_with_some(arrays[:count], moving, some)),
-            *(arrays[n] for n in moving),
-        )
+        def of_moving(*some: Any) -> list[Any]:
+            return loop.as_scan(*_with_some(arrays[:count], moving, some))
+
+        results, linear = jax.linearize(of_moving, *(arrays[n] for n in moving))
         return results + linear(*arrays[count:])
 
     arrays = [*primals, *(tangents[n] for n in moving)]
@@ -103,10 +103,8 @@ def _saving_less(both: Graph) -> Graph:
     inputs = {own: outer for own, outer in inputs.items() if own not in factors}
     inputs |= {v: given[v] for v in forward.inputs if v in read}
     inputs |= {v: stacked[v] for v in saved}
-    linear = linear.reading(factors)
-    linear = linear.replace(
-        ops=again + linear.ops, constants=(*constants, *linear.constants), inputs=tuple(inputs)
-    )
+    linear = linear.reading(factors).replace(inputs=tuple(inputs))
+    linear = linear.replace(ops=again + linear.ops, constants=(*constants, *linear.constants))
     forward = forward.replace(outputs=tuple(outputs.values()))
     operands = (*constants.values(), *second.inputs[:start], *inputs.values())
     last = first.outputs[: len(forward.states)]

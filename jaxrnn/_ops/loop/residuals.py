@@ -81,5 +81,5 @@ def _bytes(value: Value) -> int:
 
 
 def _is_cheap(op: Op) -> bool:
-    inside = graph.inlined(Graph((op,), op.inputs, op.outputs), graph.is_call).ops
+    inside = graph.inlined(Graph((op,), op.inputs, op.outputs), with_rules=True).ops
     return all(each.name != "dot_general" and operations.is_known(each) for each in inside)

@@ -51,8 +51,7 @@ class Totals:
 
 def find(loop: Loop) -> Totals:
     """Opens the loop's calls too, so the result is only for values, and not for derivatives."""
-    loop = loop.inlined(graph.is_call)
-    loop = loop.replace(ops=graph.ancestors(loop.ops, loop.results))
+    loop = loop.opened.replace(ops=graph.ancestors(loop.opened.ops, loop.opened.results))
     producers = graph.producers(loop.ops)
     uses = collections.Counter([*loop.results, *(v for op in loop.ops for v in op.inputs)])
 
