@@ -96,13 +96,16 @@ def test_a_rule_may_close_over_a_computed_array():
 
 
 @on_both
-@pytest.mark.skipif(jax.config.values.get("jax_custom_jvp3", False), reason="JAX then forbids it")
 def test_a_jvp_rule_may_close_over_a_tracer(squash):
     def run(u, xs):
         gain, scaled = jnp.sqrt(xs.var()), jax.custom_jvp(lambda h: h)
         scaled.defjvp(lambda h, dh: (h[0], dh[0] * gain))
         return lax.scan(lambda h, x: (squash(h @ u + scaled(x * u[0])),) * 2, FIRST, xs)[1].sum()
 
+    try:
+        jax.jit(jax.grad(run)).lower(U, XS)
+    except jax.errors.UnexpectedTracerError:
+        pytest.skip("this JAX forbids it unfused too")
     assert runs_on(run, U, XS) != ["scan"]
     check(run, U, XS, transform=jax.grad)
 
