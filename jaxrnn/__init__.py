@@ -6,7 +6,7 @@ from jaxrnn._core.errors import UnsupportedError
 from jaxrnn._core.optional import when_imported as _when_imported
 from jaxrnn._core.weights import Weights
 from jaxrnn._fuse.explanation import explain
-from jaxrnn._fuse.fusion import fuse, scan
+from jaxrnn._fuse.fusion import fuse, fusing, scan
 from jaxrnn._network.export import export
 from jaxrnn._network.flax_serialization import register as _register_with_flax
 from jaxrnn._network.networks import GRU, LSTM, SimpleRNN
@@ -24,6 +24,7 @@ __all__ = [
     "explain",
     "export",
     "fuse",
+    "fusing",
     "interop",
     "scan",
 ]

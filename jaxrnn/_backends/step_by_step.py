@@ -14,6 +14,8 @@ from jaxrnn._core.flags import RESET, SKIP, where_flagged
 from jaxrnn._core.mesh import vary_alike
 from jaxrnn._core.stack import Results, Stack, State
 from jaxrnn._ops.loop import graph, operations, primitive
+from jaxrnn._ops.loop.body import Loop
+from jaxrnn._ops.loop.normalising import normalised
 
 
 def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
@@ -33,8 +35,18 @@ def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
 
 
 def as_loop(choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
-    """As `fuse` would run that scan."""
-    return primitive.with_loops(functools.partial(as_scan, stack, reverse, given), choice)
+    """Runs that scan as `fuse` would."""
+    run = functools.partial(as_scan, stack, reverse, given)
+    closed, shapes = jax.make_jaxpr(run, return_shape=True)()
+    traced = graph.read(closed)
+    arrays: graph.Environment = {}
+    for op in traced.ops:
+        apply = op.apply
+        if op.name == "scan" and not op.equation.effects:
+            apply = functools.partial(primitive.bind, normalised(Loop.of_scan(op.params)), choice)
+        arrays.update(zip(op.outputs, apply(*graph.evaluate((), arrays, op.inputs)), strict=True))
+    results = graph.evaluate((), arrays, traced.outputs)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def beyond_general_kernel(case: Case) -> str | None:
@@ -46,7 +58,9 @@ def beyond_general_kernel(case: Case) -> str | None:
     x = graph.Value(jax.core.ShapedArray((2, case.sizes.hidden), widened_type(case.dtype)))
     for name, function in vars(case.cell).items():
         if callable(function):
-            ops = graph.inlined(graph.traced(lambda x, f=function: [f(x)], [x]), graph.is_call).ops
+            ops = graph.inlined(
+                graph.traced(lambda x, f=function: [f(x)], [x]), with_rules=True
+            ).ops
             reached = graph.descendants(ops, [x])
             for op in ops:
                 if not reached.isdisjoint(op.inputs) and not operations.is_known(op):

@@ -1,16 +1,20 @@
 """Sums of products of atoms, in which any two spellings of one formula are equal."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from jaxrnn._fuse.recognition.views import View
+from jaxrnn._ops.loop.body import Unfusable
 
 _MOST_TERMS = 256
 
 
-class Mismatch(Exception):
-    """The loop is not known to be made of standard cells."""
+class Mismatch(Unfusable):
+    """The states are not known to be those of a standard cell."""
+
+    def __init__(self, reason: str = "its formula is that of no LSTM, GRU or simple RNN") -> None:
+        super().__init__(reason)
 
 
 class Product(NamedTuple):
@@ -20,9 +24,9 @@ class Product(NamedTuple):
     matrix: View
     depth: int
 
-
-def is_product(atom: Any, source: View, depth: int) -> bool:
-    return isinstance(atom, Product) and (atom.source, atom.depth) == (source, depth)
+    @property
+    def factor(self) -> tuple[View, int]:
+        return self.source, self.depth
 
 
 class Applied(NamedTuple):
@@ -30,8 +34,22 @@ class Applied(NamedTuple):
     argument: "Polynomial"
 
 
+class Sum(NamedTuple):
+    """Two addends, such as an input and a bias, that meet before any other joins them."""
+
+    left: "Polynomial"
+    right: "Polynomial"
+
+
+def leaves(atom: Any) -> list[Any]:
+    """Returns the atoms that a `Sum` adds, at any depth. Any other atom is its own only leaf."""
+    if not isinstance(atom, Sum):
+        return [atom]
+    return [leaf for side in atom for inner in side.linear() for leaf in leaves(inner)]
+
+
 class Polynomial:
-    """Its atoms are `View`s, `Product`s and `Applied` functions, none of them ever squared.
+    """Its atoms are `View`s, `Product`s, `Sum`s and `Applied` functions, none ever squared.
 
     The terms keep the order of the program, so that every process traces the same sums.
     """
@@ -78,26 +96,18 @@ class Polynomial:
         return self.terms.get(frozenset(), 0)
 
     def applied(self, function: str) -> list[Applied]:
-        """The uses of a function, but for those within another's argument."""
+        """Returns the uses of a function, but for those within another's argument."""
         atoms = dict.fromkeys(itertools.chain.from_iterable(self.terms))
         return [atom for atom in atoms if isinstance(atom, Applied) and atom.function == function]
 
     def factored(self, atom: Any) -> tuple["Polynomial", "Polynomial"]:
-        """p and q, such that this is `p + atom * q`."""
+        """Returns p and q, such that this is `p + atom * q`."""
         terms = self.terms.items()
         rest = Polynomial((atoms, factor) for atoms, factor in terms if atom not in atoms)
         return rest, Polynomial((atoms - {atom}, x) for atoms, x in terms if atom in atoms)
 
     def linear(self) -> dict[Any, float]:
-        """The factor of each atom, and under None the constant, if no term has two atoms."""
+        """Returns the factor of each atom, and under None the constant. No term may have two."""
         if any(len(atoms) > 1 for atoms in self.terms):
             raise Mismatch
         return {next(iter(atoms), None): factor for atoms, factor in self.terms.items()}
-
-    def select(self, is_kept: Callable[[Any], bool]) -> "Polynomial":
-        """Those terms of a linear polynomial whose atom, or None, passes the test."""
-        terms = zip(self.linear(), self.terms.items(), strict=True)
-        return Polynomial(term for atom, term in terms if is_kept(atom))
-
-
-ZERO, ONE = Polynomial(), Polynomial.of()
