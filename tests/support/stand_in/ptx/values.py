@@ -84,8 +84,10 @@ def _on_floats(opcode, modifiers, suffix, a, b=None, c=None):
 
 
 def _on_integers(opcode, modifiers, type, a, b=None, c=None):
-    if {"cc", "sat", "relu"} & set(modifiers):
+    if {"cc", "sat"} & set(modifiers):
         raise KeyError(opcode)
+    if "relu" in modifiers:
+        return _on_integers("max", (), type, _on_integers(opcode, (), type, a, b), "0")
     bits = bits_of(type)
     if opcode in ("mul", "mad"):
         product = f"(({integer_type(type, max(64, 2 * bits))}){a}*{b})"
