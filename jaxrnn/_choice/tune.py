@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import itertools
+from pathlib import Path
 
 import jax.numpy as jnp
 
@@ -13,7 +14,7 @@ from jaxrnn._choice.first_use import TOTAL_SECONDS
 from jaxrnn._choice.records import Record
 from jaxrnn._choice.report import report
 from jaxrnn._choice.survey import survey
-from jaxrnn._choice.trial import coarse, winners
+from jaxrnn._choice.trial import Trial, coarse, winners
 from jaxrnn._core.arguments import check_precision
 from jaxrnn._core.arrays import FLOAT_TYPES
 from jaxrnn._core.backend import Case
@@ -83,17 +84,11 @@ def _tune(case: Case, devices: int, timed: dict[Case, Record]) -> bool:
     folder, backends = records.folder(), list(BACKENDS.values())
     try:
         trial, launches = supervisor.ask(functools.partial(survey, case, devices, backends))
+        names = {candidate.name for candidate in trial.candidates if candidate != REFERENCE}
+        entrants = [backend for backend in backends if backend.name in names]
         with records.taking_turns(folder, patience=TOTAL_SECONDS):
-            if (record := timed.get(trial.case)) is None:
-                # Checks of other launches, as from a user's own programs, still hold.
-                earlier = trial.load(folder)
-                record = dataclasses.replace(
-                    trial.run(), checked=earlier.checked if earlier else {}
-                )
+            record = timed.get(trial.case) or _run_again(trial, folder)
             stored = records.store(record, folder)
-            entrants = [
-                BACKENDS[name] for name in dict.fromkeys(c.name for c in trial.candidates[1:])
-            ]
             for backend in winners(case, record, entrants)[0]:
                 if backend.label in launches:
                     record = trial.check(record, backend, launches[backend.label])
@@ -108,6 +103,12 @@ def _tune(case: Case, devices: int, timed: dict[Case, Record]) -> bool:
     if not stored:
         print("  not stored: set JAXRNN_CACHE_DIR to a writable folder")
     return not any(verdict.is_fault for verdict in record.verdicts.values())
+
+
+def _run_again(trial: Trial, folder: Path | None) -> Record:
+    """Returns new verdicts, with the checks that have passed before, as for a user's programs."""
+    earlier = trial.load(folder)
+    return dataclasses.replace(trial.run(), checked=earlier.checked if earlier else {})
 
 
 def _cases(parser: argparse.ArgumentParser, given: argparse.Namespace) -> list[Case]:
