@@ -4,8 +4,8 @@
 
 #include "cpu/handlers.h"
 #include "cpu/instruction_sets.h"
-#include "cuda/device.h"
 #include "cuda/handlers.h"
+#include "cuda/launcher.h"
 #include "ffi/binding.h"
 #include "runtime/scratch.h"
 #include "vendor/handlers.h"
@@ -51,7 +51,7 @@ PYBIND11_MODULE(_jaxrnn, m) {
   m.def("cuda_unavailable", &cuda::Unavailable);
   m.def("cuda_versions", &cuda::Versions);
   m.def("cuda_driver_version", &cuda::DriverVersion);
-  m.def("cuda_is_loading", &cuda::IsLoading);
+  m.def("cuda_launch_count", &cuda::LaunchCount);
   m.def("cuda_unsupported", &cuda::Unsupported);
   m.def("cudnn_unavailable", &WhyUnavailable<cudnn::Api>);
   m.def("cudnn_versions", &VersionsOf<cudnn::Api>);

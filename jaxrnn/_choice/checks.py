@@ -82,7 +82,7 @@ def _judge(launch: Any, programs: list[_Program], tolerance: float, watchdog: Wa
         compiled = lowered.compile(_COMPILER_OPTIONS)
         for arguments, answer in problems:
             run = functools.partial(compiled, *arguments)
-            first, repeat = watchdog.watch(run), watchdog.watch(run)
+            first, repeat = watchdog.watch(run, is_first=True), watchdog.watch(run)
             what = f"its kernel {launch}"
             verdict = comparison.judge(what, first, repeat, answer, tolerance, True, _LEAST_SCALE)
             if verdict.failure:

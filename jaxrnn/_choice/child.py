@@ -43,6 +43,12 @@ class Raised(NamedTuple):
     text: str
 
 
+class _Run(NamedTuple):
+    """One run of a program."""
+
+    watched_above: int  # the count of launches beyond which it can hang
+
+
 class Watchdog:
     """Reports a program that runs for too long, not counting the time in which it compiles.
 
@@ -54,12 +60,16 @@ class Watchdog:
 
     def __init__(self, report: Callable[[Hung], None], seconds: float) -> None:
         self._report, self._seconds = report, seconds
-        self._run: object | None = None  # stands for the run that is being watched
+        self._run: _Run | None = None
         threading.Thread(target=self._keep_watch, daemon=True).start()
 
-    def watch(self, run: Callable[[], Any]) -> Any:
-        """Runs a compiled program, waits for its results and returns them."""
-        self._run = object()
+    def watch(self, run: Callable[[], Any], is_first: bool = False) -> Any:
+        """Runs a compiled program, waits for its results and returns them.
+
+        In a program's first run XLA, NVRTC and a vendor's library all load or compile kernels,
+        which may take minutes. That run is watched only once it has launched a kernel of ours.
+        """
+        self._run = _Run(_launch_count() if is_first else -1)
         try:
             return jax.block_until_ready(run())
         finally:
@@ -70,10 +80,14 @@ class Watchdog:
         while ticks * self._TICK_SECONDS < self._seconds:
             time.sleep(self._TICK_SECONDS)
             run = self._run
-            is_loading = native.module is not None and native.module.cuda_is_loading()
-            ticks = ticks + (not is_loading) if run is not None and run is seen else 0
+            is_watched = run is not None and _launch_count() > run.watched_above
+            ticks = ticks + 1 if is_watched and run is seen else 0
             seen = run
         self._report(Hung(self._seconds))
+
+
+def _launch_count() -> int:
+    return 0 if native.module is None else native.module.cuda_launch_count()
 
 
 Attempt = Callable[[Watchdog], Any]

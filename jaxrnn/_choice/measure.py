@@ -61,8 +61,7 @@ def _judge(
     is_ours = candidate != REFERENCE and not candidate.is_vendor
     for name, program, answer in zip(_JOBS, programs, answers, strict=True):
         run = functools.partial(program, *data)
-        # A vendor's library may load or compile its kernels within a first call, for minutes.
-        first = jax.block_until_ready(run()) if candidate.is_vendor else watchdog.watch(run)
+        first = watchdog.watch(run, is_first=True)
         median, last = _time(functools.partial(watchdog.watch, run))
         verdict = comparison.judge(f"its {name}", first, last, answer, _tolerance(case), is_ours)
         if verdict.failure:

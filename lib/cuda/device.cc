@@ -1,19 +1,11 @@
 #include "cuda/device.h"
 
-#include <atomic>
 #include <utility>
 
 #include "cuda/compiler.h"
 #include "runtime/once.h"
 
 namespace jaxrnn::cuda {
-namespace {
-
-std::atomic<int> loads_in_progress = 0;
-
-}  // namespace
-
-bool IsLoading() { return loads_in_progress > 0; }
 
 ffi::Error DescribeGpu(const Driver& driver, int device, Gpu& gpu) {
   int major = 0, minor = 0, cooperative = 0;
@@ -67,10 +59,7 @@ ffi::Error Device::Load(const std::string& program, Function& function) const {
     return ffi::Error::Success();
   };
   const Function* loaded = nullptr;
-  ++loads_in_progress;
-  ffi::Error error = functions.Get({context_, program}, load, loaded);
-  --loads_in_progress;
-  JAXRNN_TRY(error);
+  JAXRNN_TRY(functions.Get({context_, program}, load, loaded));
   function = *loaded;
   return ffi::Error::Success();
 }

@@ -10,10 +10,6 @@ namespace jaxrnn::cuda {
 
 ffi::Error DescribeGpu(const Driver& driver, int device, Gpu& gpu);
 
-// Whether any thread is compiling or loading a kernel. That happens within a program's first run,
-// and a trial must not mistake it for a kernel that hangs.
-bool IsLoading();
-
 class Device {
  public:
   explicit Device(Stream stream) : stream_(stream) {}

@@ -1,6 +1,7 @@
 #include "cuda/launcher.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <tuple>
 
@@ -10,6 +11,8 @@
 
 namespace jaxrnn::cuda {
 namespace {
+
+std::atomic<long long> launch_count{0};
 
 // `attribute` must outlive the result.
 LaunchConfig Configure(const Plan& plan, int teams, Stream stream, LaunchAttribute& attribute) {
@@ -76,10 +79,13 @@ ffi::Error FindKernel(const Device& device, const Variant& variant, Index groups
 
 ffi::Error Launch(const Device& device, const LaunchConfig& config, Function function,
                   void* arguments) {
+  launch_count.fetch_add(1, std::memory_order_relaxed);
   return JAXRNN_CHECKED(device.driver(), cuLaunchKernelEx, &config, function, &arguments, nullptr);
 }
 
 }  // namespace
+
+long long LaunchCount() { return launch_count; }
 
 std::string NamedPlan() {
   const char* name = std::getenv("JAXRNN_CUDA_PLAN");

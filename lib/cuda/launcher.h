@@ -13,6 +13,10 @@ namespace jaxrnn::cuda {
 // JAXRNN_CUDA_PLAN, or nothing.
 std::string NamedPlan();
 
+// How many launches this process has begun. A program loads all its kernels, XLA's too, before it
+// launches any, so a trial can tell by this when slow compiling has ended and a hang could begin.
+long long LaunchCount();
+
 struct SweepKernel {
   Plan plan;
   Function function;

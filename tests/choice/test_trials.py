@@ -140,9 +140,11 @@ def test_after_a_crash_a_new_child_takes_the_rest(use, children):
     assert "FAILED: it crashed" in said and f"{1e3 * passed.train:.3f}" in said
 
 
-def test_slow_compilation_is_no_hang(use, monkeypatch):
+@pytest.mark.parametrize("fault", ["slow compilation", "slow first run"])
+def test_slow_compilation_is_no_hang(fault, monkeypatch):
     monkeypatch.setattr(supervisor, "HANG_SECONDS", 2)
-    assert use(Suspect("slow compilation")) == []
+    monkeypatch.setitem(BACKENDS, "cuda", Suspect(fault))
+    jax.eval_shape(lambda: CASE.rnn(CASE.x))
     assert not stored()[0]["verdicts"]["cuda"]["failure"]
 
 

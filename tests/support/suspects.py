@@ -28,6 +28,12 @@ def _while_running(y, function):
     return jax.pure_callback(fill, jax.ShapeDtypeStruct(y.shape, y.dtype))
 
 
+def _sleeping(*seconds):
+    """Returns a function whose first calls take that long."""
+    remaining = iter(seconds)
+    return lambda: time.sleep(next(remaining, 0))
+
+
 def _abort(cause):
     """Ends as a C++ library does, with a long stack trace after the cause."""
     frames = (f"    @ 0x{n:012x} frame_{n}()" for n in range(100))
@@ -48,7 +54,8 @@ FAULTS = {
     "bits": lambda y: y + _while_running(y, lambda: np.random.default_rng().uniform(0, 1e-6)),
     "crash": lambda y: os.kill(os.getpid(), signal.SIGSEGV),
     "signal": lambda y: os.kill(os.getpid(), signal.SIGTERM),
-    "hang": lambda y: y + _while_running(y, lambda: time.sleep(1000)),
+    "hang": lambda y: y + _while_running(y, _sleeping(0, 1000)),
+    "slow first run": lambda y: y + _while_running(y, _sleeping(4)),
     "slow compilation": lambda y: time.sleep(4) or y,
     "abort": lambda y: _abort("Check failed: the cause"),
     "abort for memory": lambda y: _abort("CUDA_ERROR_OUT_OF_MEMORY"),
