@@ -49,7 +49,7 @@ def record_for(case: Case, device: Any, may_trial: bool) -> tuple[Record | None,
     if len({own.device_kind for own in jax.devices(platform_of(device))}) > 1:
         return None, "this program sees GPUs of several models, and a trial speaks for one"
     case = coarse(case)
-    name, described = (case, device), records.describe(case)
+    name = case, device
     if name not in memory.known:
         # All the processes of a job must compile one program, and their own folders may differ.
         folder = records.folder(chosen_only=jax.process_count() > 1)
@@ -68,7 +68,7 @@ def record_for(case: Case, device: Any, may_trial: bool) -> tuple[Record | None,
     found = memory.known[name]
     if not isinstance(found, Record):
         if may_trial:
-            warn_once(f"running {described} on the reference, since {found}")
+            warn_once(f"running {records.describe(case)} on the reference, since {found}")
         return None, str(found)
     if may_trial:
         _warn_of_faults(case, found)
