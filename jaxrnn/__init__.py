@@ -5,6 +5,7 @@ from jaxrnn._choice.settings import default_implementation
 from jaxrnn._core.errors import UnsupportedError
 from jaxrnn._core.optional import when_imported as _when_imported
 from jaxrnn._core.weights import Weights
+from jaxrnn._fuse.associative import associative_scan
 from jaxrnn._fuse.explanation import explain
 from jaxrnn._fuse.fusion import fuse, fusing, scan
 from jaxrnn._network.export import export
@@ -19,6 +20,7 @@ __all__ = [
     "UnsupportedError",
     "Weights",
     "activations",
+    "associative_scan",
     "cells",
     "default_implementation",
     "explain",

@@ -14,12 +14,12 @@ from jaxrnn._core import native
 from jaxrnn._core.arrays import widened_type
 from jaxrnn._core.dispatch import report_work
 from jaxrnn._core.mesh import explicit_mesh, run_on_auto_axes
-from jaxrnn._ops.loop import graph
+from jaxrnn._ops.loop import costs, graph
 from jaxrnn._ops.loop.body import Part
-from jaxrnn._ops.loop.planning import kernel_time
-from jaxrnn._ops.loop.translation import Buffer, Translation
+from jaxrnn._ops.loop.buffers import Buffer
+from jaxrnn._ops.loop.translation import Translation
 
-TARGET = "jaxrnn_loop_v1"
+TARGET = "jaxrnn_loop_v2"
 
 native.keep_batch_sharded((TARGET,))
 
@@ -44,31 +44,33 @@ def run(translation: Translation, devices: int, part: Part, operands: list[Any])
 
 
 def _call(translation: Translation, devices: int, steps: Any, *arrays: Any) -> list[Any]:
-    groups, rows = tuple(translation.groups.values()), math.prod(translation.rows.values())
-    shared = (1,) * len(groups)
-    numbers = jnp.asarray(
-        np.array(translation.code.numbers, translation.dtype).reshape(*shared, 1, 1, -1)
-    )
-    operands = [report_work(numbers, kernel_time(translation) * steps)]
-    operands += map(functools.partial(_packed, translation), translation.operands, arrays)
+    axes, floats = translation.axes, translation.dtype
+    groups = [axes.sizes[axis] for axis in axes.groups]
+    rows, shared = math.prod(axes.sizes[axis] for axis in axes.rows), (1,) * len(groups)
+    numbers = jnp.asarray(np.array(translation.code.numbers, floats).reshape(*shared, 1, 1, -1))
+    multiply_adds = math.ceil(costs.in_kernel(translation) / costs.MULTIPLY_ADD) * steps
+    operands = [report_work(numbers, multiply_adds)]
+    for buffer, array in zip(translation.operands, arrays, strict=True):
+        operands.append(buffer.packed(axes, jnp.asarray(array).astype(buffer.dtype(floats))))
     if not translation.has_time:
-        operands.append(jnp.zeros((*shared, steps, 1, 0), translation.dtype))
-    shapes = [
-        (*groups, steps if b.has_time else 1, rows if b.has_rows else 1, math.prod(_features(b)))
-        for b in translation.results
-    ]
+        operands.append(jnp.zeros((*shared, steps, 1, 0), floats))
+
+    def result_type(buffer: Buffer) -> Any:
+        leading = steps if buffer.has_time else 1, rows if buffer.has_rows else 1
+        return jax.typeof(jnp.zeros((*groups, *leading, buffer.width), buffer.dtype(floats)))
+
     call = functools.partial(positional_call, TARGET, program=translation.program.words())
-    types = [jax.typeof(jnp.zeros(shape, translation.dtype)) for shape in shapes]
-    results = (
-        _in_groups(call, math.gcd(rows, devices), operands, shapes)
-        if devices > 1
-        else call(operands, types, None)
-    )
-    return list(map(functools.partial(_unpacked, translation), translation.results, results))
+    types = list(map(result_type, translation.results))
+    if devices > 1:
+        results = _in_groups(call, math.gcd(rows, devices), operands, types)
+    else:
+        results = call(operands, types, None)
+    return [b.unpacked(axes, array) for b, array in zip(translation.results, results, strict=True)]
 
 
-def _in_groups(call: Any, parts: int, operands: list[Any], shapes: list[Any]) -> list[Any]:
+def _in_groups(call: Any, parts: int, operands: list[Any], types: list[Any]) -> list[Any]:
     """Makes a group of each device's rows, since XLA shards only axes that lead in all buffers."""
+    shapes = [each.shape for each in types]
     groups = shapes[0][:-3]
 
     def cut(shape: Any) -> tuple[Any, ...]:
@@ -84,52 +86,7 @@ def _in_groups(call: Any, parts: int, operands: list[Any], shapes: list[Any]) ->
 
     def join(array: jax.Array, shape: Any) -> jax.Array:
         is_total = shape[-2] == 1
-        return array.sum(-4) if is_total else array.swapaxes(-4, -3).reshape(shape)
+        return array.sum(-4, array.dtype) if is_total else array.swapaxes(-4, -3).reshape(shape)
 
-    types = [jax.typeof(jnp.zeros(cut(shape), operands[0].dtype)) for shape in shapes]
+    types = [jax.typeof(jnp.zeros(cut(each.shape), each.dtype)) for each in types]
     return list(map(join, call(list(map(split, operands)), types, len(groups) + 1), shapes))
-
-
-def _features(buffer: Buffer) -> list[int]:
-    return [buffer.shape[axis] for axis in buffer.features]
-
-
-def _order(translation: Translation, buffer: Buffer) -> list[int]:
-    """Where each axis of the kernel's layout lies in the array, which has time first."""
-    groups, rows = (
-        [1 + buffer.labels.index(axis) for axis in kind if axis in buffer.labels]
-        for kind in (translation.groups, translation.rows)
-    )
-    return [*groups, 0, *rows, *(1 + axis for axis in buffer.features)]
-
-
-def _packed(translation: Translation, buffer: Buffer, array: Any) -> jax.Array:
-    array = jnp.asarray(array).astype(translation.dtype)
-    array = array if buffer.has_time else array[None]
-    groups, rows = (
-        [size if axis in buffer.labels else 1 for axis, size in kind.items()]
-        for kind in (translation.groups, translation.rows)
-    )
-    all_rows = (
-        rows if translation.rows.keys().isdisjoint(buffer.labels) else translation.rows.values()
-    )
-    leading, width = (*groups, array.shape[0]), math.prod(_features(buffer))
-    array = array.transpose(_order(translation, buffer)).reshape(*leading, *rows, width)
-    return jnp.broadcast_to(array, (*leading, *all_rows, width)).reshape(
-        *leading, math.prod(all_rows), width
-    )
-
-
-def _unpacked(translation: Translation, buffer: Buffer, array: jax.Array) -> jax.Array:
-    """Along an axis of the batch that the value lacks, the kernel has repeated it."""
-    steps, groups, rows = array.shape[-3], translation.groups, translation.rows
-    row_sizes = [size if buffer.has_rows else 1 for size in rows.values()]
-    array = array.reshape(*groups.values(), steps, *row_sizes, *_features(buffer))
-    kept = (
-        [slice(None) if axis in buffer.labels else 0 for axis in kind] for kind in (groups, rows)
-    )
-    array = array[(*next(kept), slice(None), *next(kept))]
-    array = array.transpose(np.argsort(_order(translation, buffer)))
-    array = array.sum([1 + axis for axis in buffer.summed]) if buffer.summed else array
-    shape = (steps, *buffer.value.shape) if buffer.has_time else buffer.value.shape
-    return array.reshape(shape)

@@ -29,7 +29,7 @@ _UNFUSED = {
     "scan": "it is not inside `jaxrnn.fuse` or `jaxrnn.fusing()`",
     "while": "it is a `while_loop`, whose number of steps is unknown. Write it with `lax.scan`",
     "associative_scan": "it is an `associative_scan`, which JAX expands to a tree of operations."
-    " Write it with `lax.scan` to fuse it",
+    " On a CPU, `jaxrnn.associative_scan` makes it one loop where that is faster",
 }
 
 

@@ -110,7 +110,7 @@ def _install() -> None:
     def bind(*operands: Any, **params: Any) -> Any:
         if not (settings.is_fusing.value and _is_as_written(sys._getframe(1))):
             return plain_bind(*operands, **params)
-        with announcing(chosen := _route_for(operands, params), params["jaxpr"]):
+        with announcing(chosen := route_for(operands, params), params["jaxpr"]):
             return chosen.run(*operands) if chosen.run else plain_bind(*operands, **params)
 
     scan_p.bind = bind  # type: ignore[method-assign]
@@ -137,7 +137,8 @@ def _is_as_written(caller: Any) -> bool:
     return not outer.startswith(("jax.", "jaxrnn._ops.", "jaxrnn._backends.", "jaxrnn._choice."))
 
 
-def _route_for(operands: Sequence[Any], params: dict[str, Any]) -> Route:
+def route_for(operands: Sequence[Any], params: dict[str, Any]) -> Route:
+    """Returns what is to run a scan with these operands and parameters."""
     is_mapped = any(getattr(operand, "batch_dim", None) is not None for operand in operands)
     key = is_mapped, *(item for item in params.items() if item[0] != "jaxpr")
     own = _routes.setdefault(params["jaxpr"], {})

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -14,8 +15,16 @@ from jaxrnn._core.backend import Case
 from jaxrnn._fuse.recognition import recurrence
 from jaxrnn._fuse.recognition.call import NetworkCall
 from jaxrnn._fuse.recognition.polynomial import Mismatch
-from jaxrnn._ops.loop import chunks, fission, graph, normalising, primitive
-from jaxrnn._ops.loop.body import Loop, Part, Unfusable
+from jaxrnn._ops.loop import (
+    chunks,
+    complex_numbers,
+    fission,
+    graph,
+    normalising,
+    primitive,
+    recomputation,
+)
+from jaxrnn._ops.loop.body import Function, Loop, Part, Unfusable
 from jaxrnn._ops.loop.planning import is_tiny, plan
 from jaxrnn._ops.sweep.chunks import ON_A_CPU, ON_A_GPU
 
@@ -43,14 +52,32 @@ def route(loop: Loop, is_mapped: bool = False) -> Route:
         raise Unfusable("its step works on something other than arrays")
     if graph.nominal(loop.length) < 2:
         raise Unfusable("it has fewer than two steps")
-    loop = normalising.normalised(loop, settings.meant(None, "network"))
-    if _only_adds_up(loop):
+    normal = normalising.normalised(loop, settings.meant(None, "network"))
+    if _only_adds_up(normal):
         raise Unfusable("no step depends on an earlier one")
-    if _is_too_small(loop) and not is_mapped:
+    if _is_too_small(normal) and not is_mapped:
         raise Unfusable("its step is so small that XLA compiles the whole loop to one kernel")
-    found, most = fastest(loop), 2 * ON_A_CPU if _choice().platform == "cpu" else ON_A_GPU
-    in_chunks = chunks.bounded(loop, found.held, most, lambda part: fastest(part).run)
-    return found._replace(run=in_chunks or found.run)
+    try:
+        found = fastest(normal)
+    except Unfusable as reason:
+        if not recomputation.pays(normal):
+            raise
+        return _recomputing(
+            Route("scan", str(reason), loop.as_scan), loop, lambda part: part.as_scan
+        )
+
+    def build(part: Loop) -> Function:
+        return fastest(part).run if found.kind == "network" else _general_runner(part)
+
+    most = 2 * ON_A_CPU if _choice().platform == "cpu" else ON_A_GPU
+    found = found._replace(run=chunks.bounded(normal, found.held, most, build) or found.run)
+    return _recomputing(found, normal, build) if recomputation.pays(normal) else found
+
+
+def _recomputing(found: Route, loop: Loop, build: Callable[[Loop], Function]) -> Route:
+    run = chunks.differentiated_as(found.run, recomputation.in_segments(loop, build))
+    reason = f"{found.reason}. Its state is large, so a derivative saves it only every few steps"
+    return found._replace(run=run, reason=reason)
 
 
 def fastest(loop: Loop) -> Route:
@@ -101,10 +128,17 @@ def _on_general_kernel(loop: Loop, reason: str) -> Route:
     chosen = _choice()
     if chosen.platform == "cpu" and chosen.implementation != "cpu":
         raise Unfusable(f"the general kernel is not in use: {chosen.passed_over['cpu']}")
-    held = plan(loop).split.held  # what the kernel could run is a cell, also on a GPU
-    found = Route("loop", reason, functools.partial(primitive.bind, loop, chosen.choice), (), held)
+    real, _ = complex_numbers.in_real_numbers(loop)
+    held = plan(real).split.held  # what the kernel could run is a cell, also on a GPU
+    found = Route("loop", reason, _general_runner(loop), (), held)
     unrolled = f"{reason}. It is unrolled, with only the recurrent products left in it"
     return found if chosen.platform == "cpu" else found._replace(kind="scan", reason=unrolled)
+
+
+def _general_runner(loop: Loop) -> Function:
+    """Returns a function that binds the loop primitive, whose lowering picks the kernel."""
+    real, on_complex_numbers = complex_numbers.in_real_numbers(loop)
+    return on_complex_numbers(functools.partial(primitive.bind, real, _choice().choice))
 
 
 def _only_adds_up(loop: Loop) -> bool:

@@ -274,21 +274,26 @@ ffi::Error StepHandler(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remai
                      });
 }
 
+template <int version>
 ffi::Error LoopHandler(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                        ffi::Span<const int64_t> words) {
   loop::Program program;
-  JAXRNN_TRY(loop::Read(words, args, rets, program));
+  JAXRNN_TRY(loop::Read(version, words, args, rets, program));
   return WithKernels(pool, [&](const KernelTable&, int64_t threads, const Scheduler& schedule) {
     loop::Run(program, ChosenInstructionSet(), threads, schedule);
   });
 }
 
-XLA_FFI_DEFINE_HANDLER(kLoop, LoopHandler,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::ThreadPool>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attr<ffi::Span<const int64_t>>("program"));
+template <int version>
+XLA_FFI_Handler* BindLoop() {
+  XLA_FFI_DEFINE_HANDLER(handler, LoopHandler<version>,
+                         ffi::Ffi::Bind()
+                             .Ctx<ffi::ThreadPool>()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .Attr<ffi::Span<const int64_t>>("program"));
+  return handler;
+}
 
 template <Cell cell, Kind kind>
 XLA_FFI_Handler* BindSweep() {
@@ -307,7 +312,8 @@ XLA_FFI_Handler* BindStep() {
 }  // namespace
 
 Registrations Handlers() {
-  Registrations all{{"jaxrnn_loop_v1", kLoop}};
+  // Only programs that were exported before version 0.2 call the first.
+  Registrations all{{"jaxrnn_loop_v1", BindLoop<1>()}, {"jaxrnn_loop_v2", BindLoop<2>()}};
   ForEachCell([&](auto constant) {
     constexpr Cell cell = decltype(constant)::value;
     const auto add = [&](const char* kind, XLA_FFI_Handler* handler) {

@@ -8,7 +8,7 @@ from checks import custom_calls
 
 import jaxrnn
 
-KERNEL = "jaxrnn_loop_v1"
+KERNEL = "jaxrnn_loop_v2"
 
 
 def arguments(steps=6, batch=3, inputs=4, hidden=5, dtype="float32"):

@@ -76,6 +76,15 @@ class Loop:
         return graph.descendants(self.ops, self.states + self.inputs)
 
     @functools.cached_property
+    def varying_ops(self) -> list[Op]:
+        """The operations that must run at every step."""
+        return [op for op in self.ops if not self.varying.isdisjoint(op.outputs)]
+
+    @functools.cached_property
+    def producers(self) -> dict[Value, Op]:
+        return graph.producers(self.ops)
+
+    @functools.cached_property
     def cycles(self) -> dict[tuple[Value, ...], set[Value]]:
         """Each group of states that depend on each other, and the values by which they do.
 
@@ -131,6 +140,18 @@ class Loop:
     def reading(self, renamed: Mapping[Value, Value]) -> "Loop":
         ops = tuple(op.reading(renamed) for op in self.ops)
         return self._with_step(Graph(ops, (), tuple(renamed.get(v, v) for v in self.results)))
+
+    def rewritten(self, rule: Callable[[Op], Graph | None]) -> "Loop":
+        """Replaces each operation for which the rule gives a graph. If none does, returns `self`."""
+        ops: list[Op] = []
+        renamed: dict[Value, Value] = {}
+        for op in self.ops:
+            if (other := rule(op)) is None:
+                ops.append(op)
+                continue
+            ops += [each.replace(origin=op.origin) for each in other.ops]
+            renamed.update(zip(op.outputs, (renamed.get(v, v) for v in other.outputs), strict=True))
+        return self.replace(ops=tuple(ops)).reading(renamed) if renamed else self
 
     @functools.cached_property
     def opened(self) -> "Loop":
@@ -209,7 +230,9 @@ class Part:
         return last + outputs + sums
 
 
-# Takes a part and its operands, and returns its results.
+# A function from a loop's operands to its results.
+Function: TypeAlias = Callable[..., list[Any]]
+# A function from a part and its operands to its results.
 Runner: TypeAlias = Callable[[Part, list[Any]], list[Any]]
 
 

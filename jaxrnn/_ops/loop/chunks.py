@@ -1,7 +1,7 @@
 """Runs inference a chunk of steps at a time, so that its temporary arrays do not grow with T."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from jax import lax
@@ -9,10 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxrnn._ops.loop import graph
-from jaxrnn._ops.loop.body import Loop
-
-# Takes a loop's operands, and returns its results.
-Function: TypeAlias = Callable[..., list[Any]]
+from jaxrnn._ops.loop.body import Function, Loop
 
 _FEWEST_STEPS = 64  # since each chunk packs the weights again
 
@@ -31,13 +28,19 @@ def bounded(loop: Loop, held: int, most: int, build: Callable[[Loop], Function])
     # An even division spares the compilation of a last, shorter chunk.
     steps = next((n for n in range(longest, longest // 2, -1) if loop.length % n == 0), longest)
 
+    # A derivative saves every step anyway, so it takes the loop whole.
+    return differentiated_as(lambda *arrays: _in_chunks(loop, steps, build, arrays), build(loop))
+
+
+def differentiated_as(function: Function, other: Function) -> Function:
+    """Returns `function`, with the derivatives of another that computes the same values."""
+
     def run(*operands: Any) -> list[Any]:
-        # A derivative saves every step anyway, so it takes the loop whole. That is traced now,
-        # since the rule may be called when the settings are others.
-        whole = graph.replayed(build(loop), operands)
-        chunked = jax.custom_jvp(lambda *arrays: _in_chunks(loop, steps, build, arrays))
-        chunked.defjvp(lambda *both: _jvp(whole, *both), symbolic_zeros=True)
-        return chunked(*operands)
+        # The other is traced now, since the rule may be called when the settings are others.
+        traced = graph.replayed(other, operands)
+        ruled = jax.custom_jvp(lambda *arrays: function(*arrays))
+        ruled.defjvp(lambda *both: _jvp(traced, *both), symbolic_zeros=True)
+        return ruled(*operands)
 
     return run
 

@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters.ad import zeros_like_aval
 
 from jaxrnn._core.arrays import widened_type
 from jaxrnn._core.mesh import as_type
-from jaxrnn._ops.loop import graph, operations, totals
+from jaxrnn._ops.loop import graph, indexing, operations, totals
 from jaxrnn._ops.loop.body import Part, Runner, delayed, last_step, over_time
 from jaxrnn._ops.loop.graph import Environment, Value
 
@@ -105,10 +106,10 @@ def in_jax(part: Part, operands: list[Any], run_cycle: Runner = Part.as_scan) ->
     """Runs all steps at once where that is safe. What must take turns goes to `run_cycle`."""
     loop, producers = part.loop, graph.producers(part.loop.ops)
     sums = [op for op in map(producers.get, part.terms) if op and totals.is_reduction(op, loop)]
-    products = {op.outputs[0]: op for op in sums if op.name == "dot_general"}
+    at_once = {op.outputs[0]: op for op in sums if op.name != "reduce_sum"}
     limit = MOST_GROWTH * graph.elements(loop.states + loop.inputs + loop.results)
     limit = max(limit, _SMALL // graph.nominal(loop.length))
-    values = loop.opened.varying - products.keys()
+    values = loop.opened.varying - at_once.keys()
     is_large = any(graph.elements([value]) > limit for value in values)
     if is_large or not all(map(operations.is_mappable, loop.ops)):
         return part.as_scan(operands)
@@ -126,8 +127,11 @@ def in_jax(part: Part, operands: list[Any], run_cycle: Runner = Part.as_scan) ->
 
     def total(term: Value) -> jax.Array:
         wide = widened_type(term.dtype)
-        if (op := products.get(term)) is None:
+        if (op := at_once.get(term)) is None:
             return stacked([term])[0].sum(0, dtype=wide)
+        if op.name != "dot_general":
+            zeros = zeros_like_aval(term.aval.update(dtype=wide))
+            return indexing.sum_over_time(op, zeros, *stacked(op.inputs[1:]))
         contracted, batch = jax.tree.map(lambda axis: axis + 1, op.params["dimension_numbers"])
         axes = tuple((0, *side) for side in contracted), batch
         op = op.with_params(dimension_numbers=axes, preferred_element_type=wide)

@@ -177,6 +177,17 @@ def elements(values: Iterable[Value]) -> int:
     return sum(math.prod(map(nominal, value.shape)) for value in values)
 
 
+def depth(product: Op) -> int:
+    """Returns how many terms each sum of a `dot_general` has."""
+    (summed, _), _ = product.params["dimension_numbers"]
+    return math.prod(nominal(product.inputs[0].shape[n]) for n in summed)
+
+
+def multiply_adds(ops: Iterable[Op]) -> int:
+    """Returns the work of the matrix products among some operations."""
+    return sum(elements(op.outputs) * depth(op) for op in ops if op.name == "dot_general")
+
+
 def scalar(value: Value) -> np.ndarray | None:
     """Returns the number in a literal, if it holds one and no device is needed to read it."""
     if value.literal is None or value.shape or isinstance(value.literal, jax.Array):

@@ -2,16 +2,13 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from jax import lax
 from jax.extend.core.primitives import scan_p
 
-from jaxrnn._ops.loop import graph, operations
+from jaxrnn._ops.loop import fixed_indices, graph, indexing, operations
 from jaxrnn._ops.loop.body import Loop
 from jaxrnn._ops.loop.graph import Graph, Op, Value
 from jaxrnn._ops.step.primitive import Step
@@ -27,7 +24,7 @@ def normalised(loop: Loop, default: str | None = None) -> Loop:
 
     Calls with derivative rules of their own stay closed. `default` is `single_step`'s.
     """
-    while loop is not (opened := _rewritten(loop, lambda op: _opened(op, default))):
+    while loop is not (opened := loop.rewritten(lambda op: _opened(op, default))):
         loop = opened
     loop = _without_repeats(loop)
     producers, serial = graph.producers(loop.ops), loop.downstream(loop.states)
@@ -35,27 +32,14 @@ def normalised(loop: Loop, default: str | None = None) -> Loop:
     not_fixed = graph.descendants(loop.ops, [*loop.arguments, *unknown])
 
     def simpler(op: Op) -> Graph | None:
-        if op.name in ("gather", "dynamic_slice") and not_fixed.isdisjoint(op.inputs[1:]):
-            return _as_slice(op, loop)
+        if op.name in indexing.READS + indexing.WRITES:
+            return fixed_indices.simplified(op, loop, not_fixed)
         if op.name == "pow":
             return _as_products(op, graph.number(op.inputs[1], producers))
         return _product_by_parts(op, producers, loop, serial) if op.name == "dot_general" else None
 
-    simple = _rewritten(loop, simpler)
+    simple = loop.rewritten(simpler)
     return simple.replace(ops=graph.ancestors(simple.ops, simple.results))
-
-
-def _rewritten(loop: Loop, rule: Callable[[Op], Graph | None]) -> Loop:
-    """Replaces each operation for which the rule has a graph. If it has none, returns `loop`."""
-    ops: list[Op] = []
-    renamed: dict[Value, Value] = {}
-    for op in loop.ops:
-        if (other := rule(op)) is None:
-            ops.append(op)
-            continue
-        ops += [each.replace(origin=op.origin) for each in other.ops]
-        renamed.update(zip(op.outputs, (renamed.get(v, v) for v in other.outputs), strict=True))
-    return loop.replace(ops=tuple(ops)).reading(renamed) if renamed else loop
 
 
 def single_step(op: Op, default: str | None) -> Callable[..., list[Any]] | None:
@@ -116,25 +100,6 @@ def _as_products(power: Op, exponent: float | None) -> Graph | None:
     if exponent.is_integer() and abs(exponent) <= _HIGHEST_POWER and x.dtype.itemsize >= 4:
         return graph.traced(lambda x: [lax.integer_pow(x, int(exponent))], [x])
     return None
-
-
-def _as_slice(op: Op, loop: Loop) -> Graph | None:
-    """Reads one block at a fixed place. JAX gathers for any slice of an array of symbolic size."""
-    array, *indices = op.inputs
-    axes: Sequence[int] = range(len(array.shape))
-    if numbers := op.params.get("dimension_numbers"):
-        if len(indices[0].shape) != 1 or numbers.operand_batching_dims:
-            return None
-        axes = numbers.start_index_map
-    with jax.ensure_compile_time_eval():
-        found = [int(n) for array in graph.evaluate(loop.ops, {}, indices) for n in np.ravel(array)]
-    starts = [dict(zip(axes, found, strict=True)).get(n, 0) for n in range(len(array.shape))]
-    limits = list(map(operator.add, starts, op.params["slice_sizes"]))
-    room = map(operator.sub, array.shape, limits)
-    if any(graph.nominal(distance) < 0 for distance in (*starts, *room)):
-        return None
-    shape = op.outputs[0].shape
-    return graph.traced(lambda x: [lax.slice(x, starts, limits).reshape(shape)], [array])
 
 
 def _product_by_parts(op: Op, producers: Any, loop: Loop, serial: set[Value]) -> Graph | None:

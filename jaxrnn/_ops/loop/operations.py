@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Primitive, primitives
 from jax.interpreters import batching
 
-from jaxrnn._ops.loop import graph
+from jaxrnn._ops.loop import graph, integers
 from jaxrnn._ops.loop.graph import Op, Value
 
 # The instruction that rounds to each type.
@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     REDUCTION = enum.auto()
     REARRANGEMENT = enum.auto()  # only moves elements
     PRODUCT = enum.auto()
+    LOOKUP = enum.auto()
     OTHER = enum.auto()  # the kernel lacks it
 
 
@@ -128,6 +129,11 @@ _MARKS = ("name", "stage", "stop_gradient", "reduce_precision")
 _SUMS = ("add", "add_any", "sub", "neg")
 _GENTLE = (*_SUMS, "mul", "max", "tanh", "logistic", "select_n")
 _SERIAL = ("cond", "while", "scan", "custom_linear_solve", "rng_bit_generator", "rng_uniform")
+# These take far longer than one pass over their arrays.
+HEAVY = (
+    *("conv_general_dilated", "ragged_dot_general", "fft", "sort", "top_k", "ffi_call", "cholesky"),
+    *("lu", "qr", "svd", "eig", "eigh", "schur", "triangular_solve", "tridiagonal_solve"),
+)
 _JAXS_OWN = (p for m in (lax, primitives) for p in vars(m).values() if isinstance(p, Primitive))
 _UNKNOWN = Operation(Kind.OTHER, is_mappable=False)
 
@@ -142,6 +148,9 @@ OPERATIONS: dict[str, Operation] = {
         for name, emit in (_EXACT | _ROUNDING).items()
     },
     **{f"reduce_{name}": Operation(Kind.REDUCTION) for name in ("max", "min", "or", "and")},
+    **dict.fromkeys(("argmax", "argmin"), Operation(Kind.REDUCTION)),
+    "rem": Operation(Kind.ELEMENTWISE),
+    "gather": Operation(Kind.LOOKUP),
     "reduce_sum": Operation(Kind.REDUCTION, rounds=True, is_linear=True),
     **{
         name: Operation(Kind.REARRANGEMENT, emit, is_linear=True, has_finite_slope=True)
@@ -197,8 +206,15 @@ def can_share(op: Op) -> bool:
 
 
 def is_held(value: Value) -> bool:
-    """Returns whether the kernel can hold a value. It has no integers."""
-    return value.dtype in _TYPES and 0 not in value.shape
+    """Returns whether the kernel can hold a value."""
+    return (value.dtype in _TYPES or value.dtype in integers.TYPES) and 0 not in value.shape
+
+
+def _takes_integers(op: Op) -> bool:
+    if of(op).kind is Kind.ELEMENTWISE:
+        return op.name in integers.FORMULAS
+    is_move = of(op).kind in (Kind.IDENTITY, Kind.REARRANGEMENT, Kind.LOOKUP)
+    return is_move or op.name in ("reduce_sum", "reduce_max", "reduce_min")
 
 
 def is_known(op: Op) -> bool:
@@ -206,9 +222,19 @@ def is_known(op: Op) -> bool:
     if of(op).kind is Kind.OTHER or not all(map(is_held, op.inputs + op.outputs)):
         return False
     param = op.params.get
+    if any(value.dtype in integers.TYPES for value in op.inputs) and not _takes_integers(op):
+        return False
     match op.name:
         case "select_n":
-            return len(op.inputs) == 3
+            return len(op.inputs) == 3 and op.inputs[0].dtype == bool
+        case "rem":
+            return not is_float(op.outputs[0])
+        case "gather":  # only in the form that `indexing` gives it
+            *batch, entry, _ = range(max(len(op.inputs[0].shape), 2))
+            plain = (len(op.outputs[0].shape) - 1,), (entry,), (entry,), tuple(batch)
+            is_whole = op.outputs[0].shape[-1:] == op.inputs[0].shape[-1:]
+            is_clipped = param("mode") == lax.GatherScatterMode.CLIP
+            return op.params["dimension_numbers"][:4] == plain and is_whole and is_clipped
         case "round":
             return param("rounding_method") == lax.RoundingMethod.TO_NEAREST_EVEN
         case "reduce_precision":

@@ -1,63 +1,119 @@
-"""Decides which part of a loop the general kernel runs, and whether that is worth it."""
+"""Decides which part of a loop the general kernel runs, in which layout, and whether that pays."""
 
 import math
 from typing import NamedTuple
 
-from jaxrnn._ops.loop import fission, graph, operations, totals
+from jaxrnn._ops.loop import addresses, costs, fission, graph, indexing, operations, totals
 from jaxrnn._ops.loop.axes import Axes, main_groups
 from jaxrnn._ops.loop.body import Loop, Part, Unfusable
-from jaxrnn._ops.loop.graph import Op
+from jaxrnn._ops.loop.graph import Graph, Op, Value
 from jaxrnn._ops.loop.operations import Kind
-from jaxrnn._ops.loop.program import PRODUCTS, Stage
 from jaxrnn._ops.loop.translation import Translation
 
-# Rough times, in multiply-adds of a large product. They need only catch a plan that is far off.
-_ELEMENT, _ROW, _INSTRUCTION, _XLA_OPERATION = 4, 128, 256, 4096
-_FEWEST_ROWS = 4  # a product of fewer takes as long, as it waits for its weights
-_MOST_SLOWDOWN = 1.6
 # In all values of one row together. No cache holds more, and translation gives each an address.
 _MOST_NUMBERS = 1 << 21
 _MANY_PIECES = 8
+# If a state's last axis is no longer than this, its rows may do better in the vector lanes.
+_SHORT_AXIS = 24
 
 
 class Plan(NamedTuple):
     totals: totals.Totals
     split: fission.Split
     translation: Translation
+    time_ratio: float  # the kernel's estimated time over XLA's, for the operations that it takes
 
 
 def plan(loop: Loop) -> Plan:
-    """Raises `Unfusable` unless the kernel can run the recurrence, and most of the products."""
+    """Returns the fastest way to run a loop on the kernel, or raises `Unfusable` if XLA is best."""
     sums = totals.find(loop)
-    whole = sums.rest.loop
-    if not whole.states:
+    if not sums.rest.loop.states:
         raise Unfusable("no step depends on an earlier one")
-    varying = [op for op in whole.ops if op.outputs[0] in whole.varying]
-    outside = [op for op in varying if not operations.is_known(op)]
+    whole = Part(_with_simple_indexing(sums.rest.loop), sums.rest.terms)
+    plans, reasons = [], []
+    for in_lanes in (False, True)[: 1 + _has_short_lines(whole.loop)]:
+        try:
+            plans.append(_plan_in_layout(sums, whole, in_lanes))
+        except Unfusable as reason:
+            reasons.append(reason)
+    if not plans:
+        raise reasons[0]
+    return min(plans, key=lambda each: each.time_ratio)
+
+
+def _has_short_lines(loop: Loop) -> bool:
+    states = (state for group in main_groups(loop) for state in group)
+    shape = list(map(graph.nominal, max(states, key=lambda state: graph.elements([state])).shape))
+    axis = addresses.innermost_axis(shape)
+    has_products = any(op.name == "dot_general" for op in loop.varying_ops)
+    is_vector = sum(size > 1 for size in shape) == 1  # whose products may still be one for each row
+    return axis is not None and (has_products if is_vector else shape[axis] <= _SHORT_AXIS)
+
+
+def _between_main_states(loop: Loop) -> set[Value]:
+    """Returns the values that can be computed neither before all steps nor after them."""
+    states = [state for group in main_groups(loop) for state in group]
+    return loop.downstream(states) & loop.upstream(states)
+
+
+def _with_simple_indexing(loop: Loop) -> Loop:
+    """Rewrites the indexing within the recurrence. XLA does the rest faster, for all steps at once."""
+    serial = _between_main_states(loop)
+
+    def simpler(op: Op) -> Graph | None:
+        if op.name not in indexing.READS + indexing.WRITES or op.outputs[0] not in serial:
+            return None
+        return indexing.rewritten(op, is_constant=op.inputs[0] not in loop.varying)
+
+    simple = loop.rewritten(simpler)
+    return simple if simple is loop else simple.opened
+
+
+def _plan_in_layout(sums: totals.Totals, whole: Part, in_lanes: bool) -> Plan:
+    loop, serial = whole.loop, _between_main_states(whole.loop)
+    outside = [op for op in loop.varying_ops if _runs_outside(op, op.outputs[0] in serial)]
     while True:
-        split = _split(sums.rest, outside)
-        axes = Axes(split.core)
+        split = _split(whole, outside)
+        axes = Axes(split.core, in_lanes)
         if not (mixing := axes.across_batch()):
             break
         outside += mixing
+    if in_lanes and axes.lanes is None:
+        raise Unfusable("it has no rows to put in the vector lanes")
 
-    core = split.core.loop
-    kept = [op for op in core.ops if op.outputs[0] in core.varying]
-    if 2 * _multiply_adds(kept) < _multiply_adds(varying):
-        raise Unfusable(f"{_obstacle(whole, outside)}, and that leaves most products to XLA")
+    core, original = split.core.loop, sums.rest.loop
+    reached = loop.downstream(loop.states)
+    later = graph.multiply_adds(
+        op for op in loop.varying_ops if op.outputs[0] in reached - core.varying
+    )
+    if loop.cells and later > graph.multiply_adds(core.varying_ops):
+        raise Unfusable(f"{_obstacle(loop, outside)}, and that leaves most products to XLA")
     handed = graph.elements(core.inputs + core.outputs)
-    if handed > fission.MOST_GROWTH * graph.elements(loop.states + loop.inputs + loop.outputs):
-        raise Unfusable(f"{_obstacle(whole, outside)}, whose arrays are too large to keep")
-    limit = _MOST_SLOWDOWN * sum(map(_xla_time, kept))
-    _check_size(core, [op for op in kept if op not in axes.reductions], axes, limit)
+    own = sums.loop.states + sums.loop.inputs + sums.loop.outputs
+    if handed > fission.MOST_GROWTH * graph.elements(own):
+        raise Unfusable(f"{_obstacle(loop, outside)}, whose arrays are too large to keep")
+    _check_size(core, axes)
     translation = Translation(split.core, axes)
-    if kernel_time(translation) > limit:
+    # Indexing is charged to XLA as it was written.
+    taken = {op.origin for op in core.varying_ops}
+    in_xla = costs.in_xla([op for op in original.varying_ops if op.origin in taken])
+    if (ratio := costs.in_kernel(translation) / in_xla) > 1:
         raise Unfusable(_why_slow(core, axes, translation))
-    return Plan(sums, split, translation)
+    return Plan(sums, split, translation, ratio)
+
+
+def _runs_outside(op: Op, is_serial: bool) -> bool:
+    """Returns whether the kernel lacks an operation, or has it only for where there is no choice.
+
+    A 64-bit integer would make the whole program compute in float64.
+    """
+    is_long = any(value.dtype == "int64" for value in op.inputs + op.outputs)
+    is_last_resort = is_long or operations.of(op).kind is Kind.LOOKUP
+    return not operations.is_known(op) or (is_last_resort and not is_serial)
 
 
 def _split(whole: Part, outside: list[Op]) -> fission.Split:
-    """What the kernel lacks goes before it if a main state needs it, and else after."""
+    """Puts what the kernel lacks before it if a main state needs that, and else after it."""
     loop, foreign = whole.loop, {v for op in outside for v in op.outputs}
     foreign |= {state for state in loop.states if not operations.is_held(state)}
     groups = [group for group in main_groups(loop) if foreign.isdisjoint(loop.cycles[group])]
@@ -68,7 +124,10 @@ def _split(whole: Part, outside: list[Op]) -> fission.Split:
     early = [v for op in outside if not needed.isdisjoint(op.outputs) for v in op.outputs]
     early += foreign & needed
     late = loop.downstream(foreign - loop.upstream(early))
-    return fission.split(whole, early, loop.varying - late)
+    split = fission.split(whole, early, loop.varying - late)
+    if not split.core.loop.states:
+        raise Unfusable(_obstacle(loop, outside))
+    return split
 
 
 def _obstacle(loop: Loop, outside: list[Op]) -> str:
@@ -77,40 +136,51 @@ def _obstacle(loop: Loop, outside: list[Op]) -> str:
     serial = loop.downstream(loop.states)
 
     def rank(op: Op) -> tuple[bool, ...]:
-        is_effect = not operations.is_held(op.inputs[0])  # of an earlier obstacle
-        return cycles.isdisjoint(op.outputs), op.outputs[0] not in serial, is_effect
+        follows_another = not operations.is_held(op.inputs[0])
+        return cycles.isdisjoint(op.outputs), op.outputs[0] not in serial, follows_another
 
     if not outside:
         return f"the kernel has no {loop.states[0].aval.str_short()}, which is a state's type"
     op = min(outside, key=rank)
     odd = [v for v in op.inputs + op.outputs if not operations.is_held(v)]
-    if operations.is_known(op):
+    if not _runs_outside(op, is_serial=False):
         return f"the batch's rows meet in {op}"
     if odd and operations.of(op).kind is not Kind.OTHER:
         return f"the kernel has no {odd[0].aval.str_short()}, for {op}"
     return f"the kernel cannot run {op}"
 
 
-def _check_size(core: Loop, ops: list[Op], axes: Axes, limit: float) -> None:
+def _check_size(core: Loop, axes: Axes) -> None:
     """Declines from the shapes alone what would take much time or memory to translate."""
-    unweighted = [op for op in ops if op.name == "dot_general" and totals.is_reduction(op, core)]
-    if 2 * _ELEMENT * _multiply_adds(unweighted) > limit:
-        op = max(unweighted, key=lambda op: _multiply_adds([op]))
-        raise Unfusable(f"XLA is faster at {op}, both of whose factors change at each step")
-    numbers = sum(map(axes.width, core.varying))
-    numbers += sum(axes.width(op.outputs[0]) * _depth(op) for op in unweighted)
-    if numbers > _MOST_NUMBERS:
+    ops = [op for op in core.varying_ops if op not in axes.reductions]
+    in_row = [op for op in ops if op.name == "dot_general" and not axes.has_shared_matrix(op)]
+
+    def work(product: Op) -> int:
+        (summed, _), _ = product.params["dimension_numbers"]
+        shape = axes.in_row(product.inputs[0].shape, axes.of_input(product, 0))
+        return axes.width(product.outputs[0]) * math.prod(graph.nominal(shape[n]) for n in summed)
+
+    if sum(map(work, in_row)) > _MOST_NUMBERS:
+        raise Unfusable(_for_product(max(in_row, key=work), core))
+    values = {*core.states, *core.inputs, *(value for op in ops for value in op.outputs)}
+    if (numbers := sum(map(axes.width, values))) > _MOST_NUMBERS:
         reason = f"its step works on {numbers:,} numbers in each row, which no cache holds"
         raise Unfusable(_meeting_of_rows(core, axes) or reason)
 
 
+def _for_product(op: Op, core: Loop) -> str:
+    if core.varying.issuperset(op.inputs):
+        return f"XLA is faster at {op}, both of whose factors change at each step"
+    return f"XLA is faster at {op}, whose matrix differs from row to row"
+
+
 def _meeting_of_rows(core: Loop, axes: Axes) -> str | None:
     """Returns a reason if a sum over the largest state's first axis has left only one row."""
-    labels = axes.of(max(core.states, key=lambda state: graph.elements([state])))
-    first, *others = [axis for axis in labels if axis] or [None]
-    for op in core.ops if others and not axes.batch else ():
+    first, *others = [axis for axis in axes.of(axes.largest_state) if axis] or [None]
+    recurrence = _between_main_states(core)
+    for op in core.varying_ops if others and not axes.batch else ():
         is_sum = operations.of(op).kind in (Kind.REDUCTION, Kind.PRODUCT)
-        if is_sum and op.outputs[0] in core.varying and first in axes.mixed_by(op):
+        if is_sum and op.outputs[0] in recurrence and first in axes.mixed_by(op):
             return f"the batch's rows meet in {op}"
     return None
 
@@ -119,46 +189,17 @@ def _why_slow(core: Loop, axes: Axes, translation: Translation) -> str:
     if reason := _meeting_of_rows(core, axes):
         return reason
     op, pieces = max(translation.pieces.items(), key=lambda item: item[1], default=(None, 0))
-    if pieces >= _MANY_PIECES:
+    if op and pieces >= _MANY_PIECES:
+        if op.name == "dot_general" and not axes.has_shared_matrix(op):
+            return _for_product(op, core)
         return f"the kernel would do {op} in {pieces:,} pieces for each row, so XLA is faster"
-    state = max(core.states, key=lambda state: graph.elements([state]))
-    if _ELEMENT * (width := axes.width(state)) > 2 * _ROW:
-        return "XLA is faster at elementwise work on arrays this large, as it makes fewer passes"
-    rows = f"{graph.elements([state]) // width:,} separate rows of {width}"
-    return f"the kernel would take the {state.aval.str_short()} state as {rows}, and pays for each"
+    state = axes.largest_state.aval.str_short()
+    return f"XLA is about as fast as the kernel at {core.length} such steps of a {state} state"
 
 
 def is_tiny(loop: Loop) -> bool:
-    """XLA compiles a loop whose step touches under a kilobyte to one unbeatable kernel."""
+    """Returns whether a step touches under a kilobyte. XLA then makes the whole loop one kernel."""
     products = [op for op in loop.opened.ops if op.name == "dot_general"]
     touched = [*loop.arguments, *loop.results, *loop.results]
     touched += [value for op in products for value in op.inputs + op.outputs]
     return sum(graph.elements([value]) * value.dtype.itemsize for value in touched) < 1024
-
-
-def _multiply_adds(ops: list[Op]) -> int:
-    return sum(graph.elements(op.outputs) * _depth(op) for op in ops if op.name == "dot_general")
-
-
-def _depth(product: Op) -> int:
-    (summed, _), _ = product.params["dimension_numbers"]
-    return math.prod(graph.nominal(product.inputs[0].shape[n]) for n in summed)
-
-
-def _xla_time(op: Op) -> int:
-    if op.name != "dot_general":
-        return _XLA_OPERATION + _ELEMENT * graph.elements(op.inputs[:1] + op.outputs) // 2
-    reading = _FEWEST_ROWS * graph.elements(op.inputs + op.outputs)
-    return _XLA_OPERATION + max(_multiply_adds([op]), reading)
-
-
-def kernel_time(translation: Translation) -> int:
-    """Estimates the time of one step."""
-    groups = math.prod(map(graph.nominal, translation.groups.values()))
-    rows = math.prod(map(graph.nominal, translation.rows.values()))
-    time = 0
-    for stage, (code, count, _, depth) in translation.program.code:
-        if code in PRODUCTS:
-            time += count * depth * (max(rows, _FEWEST_ROWS) if stage == Stage.STEP else rows)
-        time += _INSTRUCTION + rows * (_ROW + _ELEMENT * count)
-    return groups * time

@@ -81,5 +81,15 @@ def _bytes(value: Value) -> int:
 
 
 def _is_cheap(op: Op) -> bool:
-    inside = graph.inlined(Graph((op,), op.inputs, op.outputs), with_rules=True).ops
-    return all(each.name != "dot_general" and operations.is_known(each) for each in inside)
+    """Returns whether an operation may run again in the derivative.
+
+    An `argmax` may not: with other rounding, it could pick another of two nearly equal numbers.
+    """
+
+    def is_cheap(each: Op) -> bool:
+        is_costly = each.name == "dot_general" and graph.depth(each) > 1
+        return operations.is_known(each) and not is_costly and not each.name.startswith("arg")
+
+    return all(
+        map(is_cheap, graph.inlined(Graph((op,), op.inputs, op.outputs), with_rules=True).ops)
+    )

@@ -99,5 +99,8 @@ def find(loop: Loop) -> Totals:
 
 def is_reduction(op: Op | None, loop: Loop) -> bool:
     """Returns whether an operation's sum over time is the same operation on more rows."""
-    is_sum = op is not None and op.name in ("dot_general", "reduce_sum")
-    return is_sum and op is not None and loop.varying.issuperset(op.inputs)
+    if op is None:
+        return False
+    if op.name in ("scatter-add", "dynamic_update_slice"):  # as in the gradient of a lookup
+        return graph.number(op.inputs[0], loop.producers) == 0 and op.outputs[0] in loop.varying
+    return op.name in ("dot_general", "reduce_sum") and loop.varying.issuperset(op.inputs)

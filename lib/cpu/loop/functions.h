@@ -15,6 +15,7 @@ namespace {
 template <typename T>
 struct Format {
   using Word = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  using Integer = std::make_signed_t<Word>;
   using Bits = Vector<Word>;
   static constexpr int kMantissaBits = std::numeric_limits<T>::digits - 1;
   static constexpr T kBias = std::numeric_limits<T>::max_exponent - 1;
@@ -46,14 +47,49 @@ JAXRNN_INLINE Vector<T> WithSignOf(Vector<T> magnitude, Vector<T> x) {
   return (Vector<T>)((Bits)magnitude | ((Bits)x & Format<T>::kSign));
 }
 
-// To the nearest multiple of `unit`, a power of two, with ties to even.
+// Returns the larger number, or NaN if either is one.
+template <typename T>
+JAXRNN_INLINE Vector<T> Larger(Vector<T> a, Vector<T> b) {
+  return a != a ? a : a > b ? a : b;
+}
+
+template <typename T>
+JAXRNN_INLINE Vector<T> Sqrt(Vector<T> x) {
+  JAXRNN_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
+    x[lane] = sizeof(T) == 4 ? __builtin_sqrtf(x[lane]) : T(__builtin_sqrt(x[lane]));
+  }
+  return x;
+}
+
+// Returns the bits of the integers that the `to_integer` instruction gives.
+template <typename T>
+JAXRNN_INLINE Vector<T> ToInteger(Vector<T> x) {
+  using F = Format<T>;
+  using Bits = typename F::Bits;
+  constexpr T kLimit = T(F::kSign);
+  const Vector<T> within = Abs<T>(x) < kLimit ? x : Vector<T>{};
+  const Bits bits = (Bits) __builtin_convertvector(within, Vector<typename F::Integer>);
+  return (Vector<T>)(x >= kLimit ? Bits{} + (F::kSign - 1) : x <= -kLimit ? Bits{} + F::kSign : bits);
+}
+
+// Divides the integers with these bits. The two cases that would trap have XLA's results.
+template <typename T>
+__attribute__((noinline)) Vector<T> Quotient(Vector<T> a, Vector<T> b) {
+  using Integers = Vector<typename Format<T>::Integer>;
+  const Integers top = (Integers)a, bottom = (Integers)b;
+  const Integers negated = (Integers)(-(typename Format<T>::Bits)a);
+  const Integers safe = (bottom == 0) | (bottom == -1) ? Integers{} + 1 : bottom;
+  return (Vector<T>)(bottom == 0 ? Integers{} - 1 : bottom == -1 ? negated : top / safe);
+}
+
+// Rounds to the nearest multiple of `unit`, a power of two, with ties to even.
 template <typename T>
 JAXRNN_INLINE Vector<T> Round(Vector<T> x, T unit = 1) {
   const Vector<T> shifter = Splat(unit * Format<T>::kIntegers), size = Abs<T>(x);
   return size < shifter ? WithSignOf<T>((size + shifter) - shifter, x) : x;
 }
 
-// To the nearest number with this many mantissa bits, and exponents of at most this size.
+// Rounds to the nearest number with this many mantissa bits, and exponents of at most this size.
 template <typename T, int kMantissaBits, int kLargestExponent>
 JAXRNN_INLINE Vector<T> Narrowed(Vector<T> x) {
   using F = Format<T>;
@@ -192,6 +228,84 @@ JAXRNN_INLINE T Across(Vector<T> x, Combine combine, std::integer_sequence<int, 
   if constexpr (kHalf > 1) return Across<T, kHalf / 2>(x, combine, lanes);
   return x[0];
 }
+
+// Returns `result`, with the C library's function of a and b in each lane where `is_good` is false.
+template <typename T, typename Mask, typename Function>
+JAXRNN_INLINE Vector<T> OrLibrary(Mask is_good, Vector<T> result, Function function, Vector<T> a,
+                                  Vector<T> b = {}) {
+  const auto add = [](Vector<T> x, Vector<T> y) { return x + y; };
+  const Vector<T> failures = is_good ? Vector<T>{} : Splat<T>(1);
+  if (Across<T>(failures, add, std::make_integer_sequence<int, kLanes<T>>()) == 0) return result;
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    if (failures[lane]) result[lane] = function(a[lane], b[lane]);
+  }
+  return result;
+}
+
+#define JAXRNN_LIBRARY(name, ...)                                                             \
+  [](T a, [[maybe_unused]] T b) -> T {                                                        \
+    return sizeof(T) == 4 ? __builtin_##name##f(__VA_ARGS__) : __builtin_##name(__VA_ARGS__); \
+  }
+
+template <typename T>
+__attribute__((noinline)) Vector<T> Atan2(Vector<T> y, Vector<T> x) {
+  return OrLibrary<T>(typename Format<T>::Bits{}, y, JAXRNN_LIBRARY(atan2, a, b), y, x);
+}
+
+// Returns sin(x + kQuarters * pi / 2).
+//
+// With x = k pi / 2 + r and |r| <= pi / 4, that is the sine or the cosine of r, by k + kQuarters
+// modulo 4, and Taylor's series give both. To find r, pi / 2 is cut into parts so short that k
+// times each but the last is exact (Cody and Waite's method). That fails for a large k, and loses
+// digits where r is tiny. The library takes those cases.
+template <typename T, int kQuarters>
+JAXRNN_INLINE Vector<T> Sine(Vector<T> x) {
+  using F = Format<T>;
+  using Bits = typename F::Bits;
+  constexpr bool kSingle = sizeof(T) == 4;
+  constexpr T kFirst = kSingle ? 0x1.92p0 : 0x1.921fb544p0;
+  constexpr T kSecond = kSingle ? 0x1.fb4p-12 : 0x1.0b4611a6p-34;
+  constexpr T kThird = kSingle ? 0x1.4442d2p-24 : 0x1.3198a2e037073p-69;
+  constexpr T kLargest = kSingle ? 0x1p13 : 0x1p20;
+  constexpr T kShifter = T(1.5) * F::kIntegers;  // adding it leaves k in the lowest bits
+  const Vector<T> shifted = x * T(0.63661977236758134308) + kShifter, k = shifted - kShifter;
+  const Vector<T> r = ((x - k * kFirst) - k * kSecond) - k * kThird, square = r * r;
+  Vector<T> sine = Splat<T>(1), cosine = sine;
+  JAXRNN_UNROLL for (int n = kSingle ? 5 : 8; n > 0; --n) {
+    sine = T(1) - square * T(1.0 / (2 * n * (2 * n + 1))) * sine;
+    cosine = T(1) - square * T(1.0 / (2 * n * (2 * n - 1))) * cosine;
+  }
+  const Bits quarters = (Bits)shifted + kQuarters;
+  const Vector<T> size = (quarters & 1) != 0 ? cosine : r * sine;
+  const Vector<T> result = (quarters & 2) != 0 ? -size : size;
+  const auto is_good = (Abs<T>(x) < kLargest) & (Abs<T>(r) >= Abs<T>(k) * (2 * kThird));
+  if constexpr (kQuarters == 0) return OrLibrary<T>(is_good, result, JAXRNN_LIBRARY(sin, a), x);
+  return OrLibrary<T>(is_good, result, JAXRNN_LIBRARY(cos, a), x);
+}
+
+// Returns x^y as e^(y ln x), in double precision. The rounding of y ln x is multiplied by its size,
+// so a double's power is taken this way only where that is small. The library takes the other
+// cases, and every x that is not positive and finite.
+template <typename T>
+JAXRNN_FLATTEN __attribute__((noinline)) Vector<T> Power(Vector<T> x, Vector<T> y) {
+  constexpr int kParts = sizeof(double) / sizeof(T);
+  typedef double Doubles __attribute__((vector_size(JAXRNN_VECTOR_BYTES * kParts)));
+  const auto widened = [](Vector<T> v) {
+    const Doubles wide = __builtin_convertvector(v, Doubles);
+    Bundle<double, kParts> bundle;
+    __builtin_memcpy(&bundle, &wide, sizeof(wide));
+    return bundle;
+  };
+  const auto narrowed = [](const Bundle<double, kParts>& bundle) {
+    Doubles wide;
+    __builtin_memcpy(&wide, &bundle, sizeof(wide));
+    return __builtin_convertvector(wide, Vector<T>);
+  };
+  const Bundle<double, kParts> exponent = widened(y) * Log(widened(x));
+  const auto is_good = (x > 0) & (Abs<T>(narrowed(exponent)) < T(sizeof(T) == 4 ? 700 : 2));
+  return OrLibrary<T>(is_good, narrowed(Exp(exponent)), JAXRNN_LIBRARY(pow, a, b), x, y);
+}
+#undef JAXRNN_LIBRARY
 
 }  // namespace
 }  // namespace jaxrnn::cpu

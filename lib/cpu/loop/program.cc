@@ -1,13 +1,15 @@
 #include "cpu/loop/program.h"
 
+#include <algorithm>
 #include <iterator>
+#include <utility>
 
 #include "ffi/buffers.h"
 
 namespace jaxrnn::cpu::loop {
 namespace {
 
-constexpr int64_t kHeaderWords = 3, kScratchWords = 2, kInstructionWords = 16;
+constexpr int64_t kHeaderWords = 3, kScratchWords = 2, kLeadingWords = 4, kPlaces = 4;
 // These keep every product of sizes within 64 bits.
 constexpr int64_t kMostItems = 1 << 16, kWidest = 1 << 24, kLongestAxis = int64_t{1} << 31;
 
@@ -27,10 +29,12 @@ ffi::Error AddBuffer(const ffi::AnyBuffer& given, Storage storage, Program& prog
     program.type = given.element_type();
     sizes.assign(shape.size() - 1, 1);
   }
-  if (given.element_type() != program.type ||
+  const ffi::DataType type = given.element_type();
+  const ffi::DataType integer = program.type == ffi::F32 ? ffi::S32 : ffi::S64;
+  if ((type != program.type && type != integer) ||
       (program.type != ffi::F32 && program.type != ffi::F64)) {
-    return Invalid("a loop's buffers must be all float32 or all float64, got ",
-                   buffers::Describe(given.element_type()), " for buffer ", number);
+    return Invalid("a loop's buffers must be all float32 and int32 or all float64 and int64, got ",
+                   buffers::Describe(type), " for buffer ", number);
   }
   bool fits = shape.size() == sizes.size() + 1;
   for (size_t axis = 0; fits && axis < sizes.size(); ++axis) {
@@ -75,34 +79,75 @@ ffi::Error ReadBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results, 
   return ffi::Error::Success();
 }
 
-// What is wrong with one of an instruction's places, if anything.
-const char* Fault(const Program& program, const Instruction& instruction, int n) {
+// Returns how many lines, and how many elements of each, an instruction touches at its place n.
+// A lookup may read further lines of its table, but keeps within the buffer by itself.
+std::pair<int64_t, int64_t> Extent(const Instruction& instruction, int n) {
   const auto& [code, count, depth, at] = instruction;
-  const Place& place = at[n];
+  switch (code) {
+    case Code::product:
+    case Code::product_transposed:
+      return {1, n == 1 ? depth : n == 2 ? depth * count : count};
+    case Code::accumulate:
+      return {1, n == 1 ? depth : n == 0 ? depth * count : count};
+    case Code::sum:
+    case Code::largest:
+    case Code::argmax:
+    case Code::dot:
+      return {depth, n == 0 ? 1 : count};
+    case Code::sum_of_lines:
+      return {n == 0 ? 1 : depth, count};
+    case Code::lookup:
+      return {n == 2 ? 1 : depth, n == 1 ? 1 : count};
+    default:
+      return {depth, count};
+  }
+}
+
+bool HasValidStrides(const Instruction& instruction, int n) {
+  const Code code = instruction.code;
+  const Place& place = instruction.at[n];
+  const bool is_contiguous = n == 0 || IsProduct(code) || code == Code::accumulate ||
+                             code == Code::sum || code == Code::largest || code == Code::argmax ||
+                             code == Code::dot || code == Code::lookup;
+  // Lines that are written must not overlap, which also bounds the work by the buffer's size.
+  const auto [lines, length] = Extent(instruction, n);
+  int64_t least = n == 0 && lines > 1 ? length : -kLongestAxis;
+  if (code == Code::lookup && n == 2) least = 1;
+  if (!Within(place.line_stride, least, kLongestAxis)) return false;
+  if (is_contiguous) return place.stride == 1;
+  return code == Code::copy ? Within(place.stride, -kLongestAxis, kLongestAxis)
+                            : Within(place.stride, 0, 1);
+}
+
+// Returns what is wrong with an instruction's place n, or null if nothing is.
+const char* Fault(const Program& program, const Instruction& instruction, int n) {
+  const Code code = instruction.code;
+  const Place& place = instruction.at[n];
   const bool is_absent = place.buffer == -1, accumulates = code == Code::accumulate;
   if (n > kOperandCounts[static_cast<int>(code)]) return is_absent ? nullptr : "is one too many";
   if (is_absent && IsProduct(code) && n == 3) return nullptr;
   if (!Within(place.buffer, 0, program.buffers.size() - 1)) return "names no buffer";
 
   const Buffer& buffer = program.buffers[place.buffer];
-  const bool multiplies = IsProduct(code) || accumulates,
-             reduces = code == Code::sum || code == Code::largest;
-  const bool may_repeat = n > 0 && !multiplies && !reduces,
-             is_matrix = multiplies && n == (accumulates ? 0 : 2);
-  if (place.stride != 1 && !(place.stride == 0 && may_repeat)) return "has a wrong stride";
+  const bool multiplies = IsProduct(code) || accumulates;
+  const bool is_matrix = multiplies && n == (accumulates ? 0 : 2);
+  if (!HasValidStrides(instruction, n)) return "has a wrong stride";
   if (n == 0 && buffer.storage == Storage::kOperand) return "writes to an operand";
   if (multiplies && buffer.storage == Storage::kBlock) return "lasts only between products";
   if (is_matrix && (buffer.storage != (accumulates ? Storage::kResult : Storage::kOperand) ||
                     buffer.step_stride || buffer.row_stride)) {
     return "is no matrix for all steps and rows";
   }
-  int64_t extent = place.stride == 0 || (reduces && n == 0) ? 1 : count;
-  if (multiplies && n == 1) extent = depth;
-  if (is_matrix) extent = depth * count;
-  return Within(place.offset, 0, buffer.width - extent) ? nullptr : "reaches outside its buffer";
+  const auto [lines, length] = Extent(instruction, n);
+  const int64_t down = (lines - 1) * place.line_stride, along = (length - 1) * place.stride;
+  const int64_t before = std::min<int64_t>(down, 0) + std::min<int64_t>(along, 0);
+  const int64_t after = down + along - before;
+  const bool is_inside = Within(place.offset, -before, buffer.width - 1 - after);
+  return is_inside ? nullptr : "reaches outside its buffer";
 }
 
-ffi::Error AddInstruction(const int64_t* words, int64_t number, Program& program) {
+ffi::Error AddInstruction(const int64_t* words, int64_t place_words, int64_t number,
+                          Program& program) {
   const int64_t stage = words[0], code = words[1];
   if (!Within(stage, 0, kStageCount - 1) || !Within(code, 0, std::size(kOperandCounts) - 1) ||
       !Within(words[2], 1, kWidest) || !Within(words[3], 1, kWidest) ||
@@ -110,8 +155,9 @@ ffi::Error AddInstruction(const int64_t* words, int64_t number, Program& program
     return Invalid("instruction ", number, " of the program has a wrong stage, code or size");
   }
   Instruction instruction{Code(code), words[2], words[3], {}};
-  for (int n = 0; n < 4; ++n) {
-    instruction.at[n] = {words[4 + 3 * n], words[5 + 3 * n], words[6 + 3 * n]};
+  for (int n = 0; n < kPlaces; ++n) {
+    const int64_t* const place = words + kLeadingWords + n * place_words;
+    instruction.at[n] = {place[0], place[1], place[2], place_words > 3 ? place[3] : 0};
     if (const char* fault = Fault(program, instruction, n)) {
       return Invalid("place ", n, " of instruction ", number, " of the program ", fault);
     }
@@ -124,12 +170,13 @@ ffi::Error AddInstruction(const int64_t* words, int64_t number, Program& program
 
 }  // namespace
 
-ffi::Error Read(ffi::Span<const int64_t> words, ffi::RemainingArgs operands,
+ffi::Error Read(int version, ffi::Span<const int64_t> words, ffi::RemainingArgs operands,
                 ffi::RemainingRets results, Program& program) {
-  const int64_t length = words.size();
+  const int64_t length = words.size(), place_words = version == 1 ? 3 : 4;
+  const int64_t instruction_words = kLeadingWords + kPlaces * place_words;
   if (length < kHeaderWords || !Within(words[0], 0, 1) || !Within(words[1], 0, kMostItems) ||
       !Within(words[2], 0, kMostItems) ||
-      length != kHeaderWords + words[1] * kScratchWords + words[2] * kInstructionWords) {
+      length != kHeaderWords + words[1] * kScratchWords + words[2] * instruction_words) {
     return Invalid("the program's header is wrong, or does not fit its ", length, " words");
   }
   program.reverse = words[0];
@@ -141,8 +188,8 @@ ffi::Error Read(ffi::Span<const int64_t> words, ffi::RemainingArgs operands,
     }
     program.buffers.push_back({Storage(next[0]), next[1]});
   }
-  for (int64_t n = 0; n < words[2]; ++n, next += kInstructionWords)
-    JAXRNN_TRY(AddInstruction(next, n, program));
+  for (int64_t n = 0; n < words[2]; ++n, next += instruction_words)
+    JAXRNN_TRY(AddInstruction(next, place_words, n, program));
   return ffi::Error::Success();
 }
 

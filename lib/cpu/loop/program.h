@@ -29,7 +29,8 @@ enum class Storage {
   kResult
 };
 
-// An operand or result is [*groups, steps, rows, width]. An axis of size 1 serves the whole of it.
+// An operand or result is [*groups, steps, rows, width], where an axis of size 1 is broadcast. It
+// holds floats of the program's type, or signed integers of the same size.
 struct Buffer {
   Storage storage;
   int64_t width;
@@ -58,11 +59,12 @@ constexpr bool IsProduct(Code code) {
 //
 //   reverse, the number of scratch buffers, the number of instructions,
 //   each scratch buffer: storage, width
-//   each instruction: stage, code, count, depth, and four places: buffer, offset, stride
+//   each instruction: stage, code, count, depth, and four places
+//   each place: buffer, offset, stride, and from `version` 2 on, line stride
 //
 // Buffers are numbered from 0: operands, results, scratch. An absent place has buffer -1.
 // No instruction of a program that this accepts reaches outside a buffer, or writes to an operand.
-ffi::Error Read(ffi::Span<const int64_t> words, ffi::RemainingArgs operands,
+ffi::Error Read(int version, ffi::Span<const int64_t> words, ffi::RemainingArgs operands,
                 ffi::RemainingRets results, Program& program);
 
 }  // namespace jaxrnn::cpu::loop
