@@ -8,7 +8,6 @@
 
 #include "cpu/instruction_sets.h"
 #include "cpu/loop/run.h"
-#include "cpu/plan.h"
 #include "cpu/steps.h"
 #include "cpu/sweeps.h"
 #include "ffi/named_buffers.h"
@@ -211,8 +210,7 @@ void RunSweep(Cell cell, Kind kind, bool reverse, const Geometry& geometry, cons
     return ffi::Error::Success();
   });
   if (n.groups == 0 || n.batch == 0) return;
-  threads = ThreadsWorthWaking(n, sizeof(T), threads);  // first, as the next line asks the system
-  Run(sweep, kernels, threads > 1 ? std::min(threads, UsableProcessors()) : 1, schedule);
+  Run(sweep, kernels, threads, schedule);
 }
 
 // Gives `work` the kernels, the number of threads and a scheduler.

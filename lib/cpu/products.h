@@ -7,26 +7,11 @@
 #include <utility>
 
 #include "cpu/kernels.h"
+#include "cpu/ranges.h"
 #include "runtime/scratch.h"
 #include "runtime/team.h"
 
 namespace jaxrnn::cpu {
-
-constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-struct Range {
-  int64_t begin;
-  int64_t end;
-  int64_t size() const { return end - begin; }
-};
-
-// Part `index` of `parts` nearly equal ones, cut at multiples of `unit`.
-inline Range Share(int64_t total, int64_t unit, int64_t parts, int64_t index) {
-  if (parts == 1) return {0, total};
-  const int64_t units = CeilDiv(total, unit);
-  return {std::min(total, units * index / parts * unit),
-          std::min(total, units * (index + 1) / parts * unit)};
-}
 
 // A matrix `[depth, columns]`. Unless it is packed here, each product packs it again or reads it
 // where it lies. `narrow` is as in a `Product`.
@@ -103,11 +88,28 @@ Product<T> ColumnsOf(Product<T> p, Range columns, int64_t lanes) {
   return p;
 }
 
+// Returns into how many tasks to cut `work` multiply-adds that come in `units` indivisible pieces.
+inline int64_t TaskCount(double work, int64_t units, int64_t threads) {
+  constexpr double kLeastWork = 1 << 18;  // repays the cost of handing a task over
+  constexpr int64_t kTasksPerThread = 4;  // enough to even out the threads' shares
+  if (threads == 1) return 1;
+  return std::clamp<double>(work / kLeastWork, 1, std::min(units, kTasksPerThread * threads));
+}
+
+// A product's columns are cut into tasks at multiples of this, which keeps its panels whole.
+constexpr int64_t TaskColumns(int64_t lanes) { return 6 * lanes; }
+
 // Independent products as one numbered list of tasks.
 template <typename T>
 class ProductTasks {
  public:
-  ProductTasks(const Kernels<T>& kernels, int64_t threads) : kernels_(kernels), threads_(threads) {}
+  explicit ProductTasks(const Kernels<T>& kernels) : kernels_(kernels) {}
+
+  // Empties the list. The next products will be cut for that many threads.
+  void Reset(int64_t threads) {
+    threads_ = threads;
+    entry_count_ = count_ = 0;
+  }
 
   void Add(const Product<T>& product) {
     Entry& entry = entries_[entry_count_++];
@@ -118,9 +120,8 @@ class ProductTasks {
       return entry.by_rows ? CeilDiv(product.rows, kTaskRows)
                            : CeilDiv(product.columns, ColumnUnit());
     };
-    const int64_t work = product.rows * product.columns * product.depth;
-    const int64_t most = threads_ == 1 ? 1 : std::min(units(), kTasksPerThread * threads_);
-    entry.tasks = std::clamp<int64_t>(work / kLeastWork, 1, most);
+    const double work = double(product.rows) * product.columns * product.depth;
+    entry.tasks = threads_ == 1 ? 1 : TaskCount(work, units(), threads_);
     count_ += entry.tasks;
   }
 
@@ -139,8 +140,6 @@ class ProductTasks {
 
  private:
   static constexpr int64_t kTaskRows = 24;  // a multiple of every tile's height
-  static constexpr int64_t kTasksPerThread = 4;
-  static constexpr int64_t kLeastWork = 1 << 18;  // multiply-adds
 
   struct Entry {
     Product<T> product;
@@ -148,10 +147,10 @@ class ProductTasks {
     int64_t tasks;
   };
 
-  int64_t ColumnUnit() const { return 6 * kernels_.lanes; }
+  int64_t ColumnUnit() const { return TaskColumns(kernels_.lanes); }
 
   const Kernels<T>& kernels_;
-  int64_t threads_;
+  int64_t threads_ = 1;
   std::array<Entry, 5> entries_;  // an adjoint's: x, both weights and both biases
   int entry_count_ = 0;
   int64_t count_ = 0;

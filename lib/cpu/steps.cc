@@ -182,8 +182,7 @@ void RunTiles(const StepBuffers& step, const Kernels<T>& kernels, const Conversi
     if (step.results[name]) PreferHugePages(step.results[name], bytes);
   }
   const FlushSubnormals flush;
-  threads = std::min(threads, tasks / kTasksWorthAThread);
-  Team team(threads > 1 ? std::min(threads, UsableProcessors()) : 1, schedule);
+  Team team(std::min(threads, tasks / kTasksWorthAThread), schedule);
   team.ForEach(tasks, [&](int64_t task) {
     Tile<T> tile(step, kernels, narrow);
     const int64_t end = std::min(units, (task + 1) * kUnitsInATask);

@@ -5,13 +5,11 @@
 #include "cpu/sweeps.h"
 
 #include <algorithm>
-#include <atomic>
-#include <new>
 #include <utility>
 
 #include "cpu/group.h"
-#include "cpu/plan.h"
 #include "cpu/products.h"
+#include "cpu/schedule.h"
 #include "runtime/flush_subnormals.h"
 #include "runtime/scratch.h"
 
@@ -30,13 +28,16 @@ class Pass {
         kernels_(kernels),
         team_(team),
         adjoint_(s_.kind == Kind::kAdjoint),
-        plan_(n_, adjoint_, sizeof(T), kernels.lanes, team.size(), s_.narrow[kWhh]),
+        chunks_(n_.steps, Chunks::UsualLength(n_.steps, n_.batch), Descends()),
+        sharing_(kernels),
+        products_(kernels),
         q_offset_(traits_.has_q ? n_.columns : 0),
-        chunk_rows_(plan_.chunk_steps * n_.batch),
-        buffered_rows_(std::min<int64_t>(2, plan_.chunks) * chunk_rows_),
-        is_dense_(g_.IsDense(kX, plan_.chunk_steps)),
-        w_ih_(Prepare(kWih, (adjoint_ ? s_.results[kX] : s_.inputs[kX]) && plan_.packs_w_ih)),
-        w_hh_(Prepare(kWhh, plan_.packs_w_hh)),
+        chunk_rows_(chunks_.longest() * n_.batch),
+        buffered_rows_(std::min<int64_t>(2, chunks_.count()) * chunk_rows_),
+        is_dense_(g_.IsDense(kX, chunks_.longest())),
+        w_ih_(Prepare(kWih, (adjoint_ ? s_.results[kX] : s_.inputs[kX]) &&
+                                UseOf(kWih).PacksForChunks(chunks_))),
+        w_hh_(Prepare(kWhh, UseOf(kWhh).PacksForSteps())),
         sums_(buffered_rows_, q_offset_ + n_.columns),
         h_prev_(buffered_rows_, s_.results[kWhh] || s_.residual_cotangents[kWhh] ? n_.hidden : 0),
         curvature_(n_.batch, s_.cotangents[kH] ? 2 * n_.hidden + n_.saved : 0),
@@ -49,6 +50,7 @@ class Pass {
         c_(n_.batch, traits_.has_c ? n_.hidden : 0),
         zeros_(1, s_.kind == Kind::kForward ? 0 : n_.hidden) {
     Assign(zeros_[0], nullptr, n_.hidden);
+    sharing_.AddWeights(UseOf(kWhh).bytes(), UseOf(kWhh).PacksForSteps());
   }
 
   void Run() {
@@ -58,24 +60,8 @@ class Pass {
       Assign(c_[b], g_.inputs(adjoint_ ? kCLast : kC0, at), n_.hidden);
       for (Name name : {kH0, kC0}) Assign(g_.residual_cotangents(name, at), nullptr, n_.hidden);
     }
-    const int64_t last = adjoint_ || earlier_sums_[0] ? plan_.chunks : plan_.chunks - 1;
-    for (int64_t chunk = adjoint_ ? 0 : -1; chunk <= last; ++chunk) {
-      ProductTasks<T> products(kernels_, team_.size());
-      if (Exists(chunk + 1) && !adjoint_) AddProjection(chunk + 1, products);
-      if (Exists(chunk - 1)) AddGradients(chunk - 1, products);
-      const int64_t slices = Exists(chunk) && !plan_.split_columns ? plan_.row_slices : 0;
-      if (Exists(chunk) && plan_.split_columns) Recur(chunk, {0, n_.batch}, team_);
-      team_.ForEach(slices + products.count(), [&](int64_t task) {
-        if (task >= slices) return products.Run(task - slices);
-        Team alone;
-        Recur(chunk, Share(n_.batch, kRowUnit, slices, task), alone);
-      });
-      if (Exists(chunk - 1) && dx_[0]) {
-        ForChunk(chunk - 1, [&](int64_t i, const Place& at) {
-          Assign(g_.results(kX, at), dx_[i], n_.inputs);
-        });
-      }
-    }
+    RunPipeline(*this, chunks_, {!adjoint_, adjoint_ || earlier_sums_[0]}, sharing_, team_);
+    ScatterDx(chunks_.count() - 1);
     for (int64_t b = 0; b < n_.batch; ++b) {
       const Place at = g_.At(0, b);
       Assign(g_.results(adjoint_ ? kH0 : kHLast, at), h_[b], n_.hidden);
@@ -83,7 +69,37 @@ class Pass {
     }
   }
 
+  int64_t PlanTurn(int64_t turn, int64_t threads) {
+    ScatterDx(turn - 2);
+    products_.Reset(threads);
+    if (chunks_.Exists(turn + 1) && !adjoint_) AddProjection(turn + 1, products_);
+    if (chunks_.Exists(turn - 1)) AddGradients(turn - 1, products_);
+    return products_.count();
+  }
+
+  void RunTask(int64_t, int64_t task) const { products_.Run(task); }
+  int64_t RowsPerStep(int64_t) const { return n_.batch; }
+  void Recur(int64_t chunk, Slice slice, Team& team) const {
+    Recur(chunk, slice.Of(n_.batch), team);
+  }
+
  private:
+  void ScatterDx(int64_t chunk) const {
+    if (!chunks_.Exists(chunk) || !dx_[0]) return;
+    ForChunk(chunk,
+             [&](int64_t i, const Place& at) { Assign(g_.results(kX, at), dx_[i], n_.inputs); });
+  }
+
+  WeightUse UseOf(Name name) const {
+    return {n_.Rows(name),
+            n_.columns,
+            sizeof(T),
+            n_.steps,
+            n_.batch,
+            adjoint_,
+            s_.narrow[name] != nullptr};
+  }
+
   // A step `t` of a chunk, and where its batch starts in the chunk buffers.
   struct Step {
     int64_t t;
@@ -111,16 +127,10 @@ class Pass {
     if (s_.inputs[name]) kernels_.add(g_.inputs(name, at), sum, n_.Width(name));
   }
 
-  bool Exists(int64_t chunk) const { return 0 <= chunk && chunk < plan_.chunks; }
   bool StartsAtZero() const { return s_.kind == Kind::kTangent && !s_.inputs[kH0]; }
   bool Descends() const { return s_.reverse != adjoint_; }
 
-  // Chunks are numbered in the order of their turn; the steps within one lie in time order.
-  Range Times(int64_t chunk) const {
-    const int64_t begin = chunk * plan_.chunk_steps;
-    const int64_t end = std::min(n_.steps, begin + plan_.chunk_steps);
-    return Descends() ? Range{n_.steps - end, n_.steps - begin} : Range{begin, end};
-  }
+  Range Times(int64_t chunk) const { return chunks_.Times(chunk); }
 
   Step StepOf(int64_t chunk, int64_t t) const {
     return {t, chunk % 2 * chunk_rows_ + (t - Times(chunk).begin) * n_.batch};
@@ -278,12 +288,7 @@ class Pass {
       p.Add(p.out, p.out_stride);
     }
     if (is_zero) return;
-    if (plan_.outgrows_cache) p.order = step.t % 2 ? Order::kDescending : Order::kAscending;
-    if (team.size() == 1) return kernels_.multiply(p);
-    team.ForEach(team.size(), [&](int64_t task) {
-      const Range columns = Share(p.columns, kernels_.lanes, team.size(), task);
-      if (columns.size()) kernels_.multiply(ColumnsOf(p, columns, kernels_.lanes));
-    });
+    sharing_.Multiply(p, step.t, team);
   }
 
   bool IsFirst(Step step) const { return step.t == (s_.reverse ? n_.steps - 1 : 0); }
@@ -417,7 +422,9 @@ class Pass {
   const Kernels<T>& kernels_;
   Team& team_;
   const bool adjoint_;
-  const Plan plan_;
+  const Chunks chunks_;
+  StepSharing<T> sharing_;
+  ProductTasks<T> products_;
   const int64_t q_offset_;  // within a row of sums_; 0 where z and q are one sum
   const int64_t chunk_rows_;
   const int64_t buffered_rows_;
@@ -436,6 +443,26 @@ class Pass {
   const ScratchRows<T> zeros_;
 };
 
+// Returns the time that a sweep takes, in multiply-adds.
+double WorkOf(const Sizes& n, int64_t element_bytes) {
+  // A weight that comes from beyond the cache takes as long as this many rows' use of it.
+  constexpr int64_t kRowsForMemory = 16;
+  const double weights = double(n.groups) * (n.inputs + n.hidden) * n.columns;
+  const bool waits_for_w_hh = OutgrowsCache(n.hidden * n.columns * element_bytes);
+  const double rows = std::max(n.batch, waits_for_w_hh ? kRowUnit : 1) * n.steps;
+  const bool come_from_memory = weights * element_bytes > 2 * Caches().level2;
+  return std::max<double>(rows, come_from_memory ? kRowsForMemory : 1) * weights;
+}
+
+// A large batch on small weights goes through all steps in blocks of rows, which stay in a cache.
+// Returns the number of blocks.
+int64_t RowBlocks(const Sizes& n, int64_t element_bytes, int64_t threads) {
+  constexpr int64_t kRowsInABlock = 128;
+  const int64_t blocks = CeilDiv(n.batch, kRowsInABlock);
+  const bool is_small = !OutgrowsCache((n.inputs + n.hidden) * n.columns * element_bytes);
+  return is_small && blocks >= 2 * threads ? CeilDiv(blocks, threads) * threads : 1;
+}
+
 }  // namespace
 
 template <typename T>
@@ -444,7 +471,7 @@ void Run(const Sweep<T>& sweep, const Kernels<T>& kernels, int64_t threads,
   const Groups<T> groups(sweep);
   const Sizes n = groups.sizes();
   const FlushSubnormals flush;
-  Team team(ThreadsWorthWaking(n, sizeof(T), threads), schedule);
+  Team team(ThreadsWorthWaking(WorkOf(n, sizeof(T)), threads), schedule);
   const int64_t blocks = groups.SumsOverRows() ? 1 : RowBlocks(n, sizeof(T), team.size());
   const int64_t passes = n.groups * blocks;
   const auto run = [&](Range some, Team& workers) {
@@ -455,20 +482,7 @@ void Run(const Sweep<T>& sweep, const Kernels<T>& kernels, int64_t threads,
       Pass<T>(sweep, group, kernels, workers).Run();
     }
   };
-  if (passes < team.size() || team.size() == 1) return run({0, passes}, team);
-  // In a loop of single steps, a thread that keeps to the same groups finds them in its cache.
-  const int64_t tasks =
-      n.steps == 1 && blocks == 1 ? team.size() : std::min(passes, 8 * team.size());
-  std::atomic<bool> out_of_memory{false};
-  team.ForEach(tasks, [&](int64_t task) {
-    try {
-      Team alone;
-      run(Share(passes, 1, tasks, task), alone);
-    } catch (const std::bad_alloc&) {
-      out_of_memory = true;
-    }
-  });
-  if (out_of_memory) throw std::bad_alloc();
+  RunIndependentLoops(passes, n.steps == 1 && blocks == 1, team, run);
 }
 
 template void Run(const Sweep<float>&, const Kernels<float>&, int64_t, const Scheduler&);

@@ -78,6 +78,7 @@ struct Team::Shared {
 
 // Delegating makes the destructor dismiss the first helpers if scheduling a later one throws.
 Team::Team(int64_t size, const Scheduler& schedule) : Team() {
+  if (size > 1) size = std::min(size, UsableProcessors());  // only then, as it asks the system
   if (size <= 1) return;
   size_ = size;
   shared_ = std::make_shared<Shared>(size);

@@ -18,11 +18,13 @@ using Scheduler = std::function<void(std::function<void()>)>;
 class Team {
  public:
   Team() = default;  // the calling thread alone
+  // Has at most `size` members, and no more than there are processors to run them.
   Team(int64_t size, const Scheduler& schedule);
   ~Team();
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
+  // The number of members for which to cut the next job. Read it again after each job.
   int64_t size() const { return size_; }
 
   // Calls task(i), which must not throw, for every i below count, and returns when all are done.

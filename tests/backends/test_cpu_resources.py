@@ -29,7 +29,8 @@ def test_the_sweeps_on_plain_threads(tmp_path):
     """One test, so that the probe is built once."""
     sources = [
         SUPPORT / "sweep_probe.cc",
-        *(LIB / f"{name}.cc" for name in ("cpu/sweeps", "runtime/team", "runtime/scratch")),
+        LIB / "cpu/sweeps.cc",
+        *(LIB / f"runtime/{name}.cc" for name in ("caches", "scratch", "team")),
     ]
     compiler = shlex.split(f"{os.environ.get('CXX', 'c++')} {os.environ.get('CXXFLAGS', '')}")
     subprocess.run(

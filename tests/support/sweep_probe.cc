@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "cpu/sweeps.h"
+#include "runtime/caches.h"
 
 namespace {
 
@@ -122,6 +123,7 @@ void operator delete(void* data, size_t, std::align_val_t) noexcept { Free(data)
 int main(int, char** arguments) {
   const bool starve = std::string_view(arguments[1]) == "memory";
   const int64_t groups = std::atoi(arguments[2]);
+  jaxrnn::Caches();  // which allocates only the first time
   const int blocks_at_start = live_blocks;
   std::fesetround(FE_UPWARD);
   int failures = 0, wrong_outcomes = 0;

@@ -1,28 +1,22 @@
-// The stages form a pipeline over chunks of steps. While part of the team takes the rows through
-// one chunk's steps, the rest works ahead on the next chunk and behind on the last ones, in large
-// products. What passes between stages lies in rings of a few chunks, and never leaves the cache.
+// Runs a program's stages in the pipeline of cpu/schedule.h. What passes between stages lies in
+// rings of a few chunks.
 #include "cpu/loop/run.h"
 
 #include <algorithm>
-#include <atomic>
 #include <deque>
 #include <map>
-#include <new>
 #include <tuple>
 
 #include "cpu/products.h"
+#include "cpu/schedule.h"
+#include "runtime/caches.h"
 #include "runtime/flush_subnormals.h"
 #include "runtime/scratch.h"
 
 namespace jaxrnn::cpu::loop {
 namespace {
 
-constexpr int64_t kRowUnit = 4;          // fewer rows leave a tile waiting for its weights
-constexpr int64_t kLeastWork = 1 << 18;  // for a task, in multiply-adds
-constexpr int64_t kTasksPerThread = 2;
-constexpr int64_t kLevel1Share = 16 << 10, kLevel2Share = 512 << 10;  // bytes
-
-// Of one row at one step, in multiply-adds.
+// Returns the time that one row takes at one step, in multiply-adds.
 double WorkOf(const Instruction& instruction) {
   const bool multiplies = IsProduct(instruction.code) || instruction.code == Code::accumulate;
   return multiplies ? double(instruction.count) * instruction.depth : 8.0 * instruction.count + 64;
@@ -44,21 +38,26 @@ class Pass {
         kernels_(kernels),
         interpret_(interpreter),
         team_(team),
-        rows_(program.rows) {
-    // The thread count stays out of this, because the chunks set the order of the totals' sums.
-    const int64_t chunk_rows = std::clamp<int64_t>(program.steps * rows_ / 8, 32, 128);
-    chunk_steps_ = std::clamp<int64_t>(chunk_rows / rows_, 1, program.steps);
-    chunks_ = CeilDiv(program.steps, chunk_steps_);
+        rows_(program.rows),
+        chunks_(program.steps, Chunks::UsualLength(program.steps, rows_), program.reverse),
+        sharing_(kernels) {
     for (const Buffer& buffer : program.buffers) {
       const bool waits =
           buffer.storage != Storage::kOperand && Uses(kBehind, buffer) && Uses(kTotals, buffer);
       if (waits) lags_[kTotals] = 2;
       if (buffer.storage == Storage::kBlock) block_width_ += CeilDiv(buffer.width, kLine) * kLine;
     }
-    block_rows_ = std::clamp<int64_t>(kLevel1Share / sizeof(T) / (block_width_ + 1), 1, 8);
+    // A block of rows may fill half of the first-level cache.
+    block_rows_ = std::clamp<int64_t>(Caches().level1 / 2 / sizeof(T) / (block_width_ + 1), 1, 8);
     for (const Buffer& buffer : program.buffers) views_.push_back(ViewOf(buffer, group));
+    for (int stage = 0; stage < kStageCount; ++stage) {
+      for (size_t n = 0; n < views_.size(); ++n) {
+        if (Uses(stage, program_.buffers[n]) && program_.buffers[n].storage != Storage::kBlock)
+          used_[stage].push_back(n);
+      }
+    }
     PrepareWeights();
-    PlanTasks();
+    AddWorkspace();
   }
 
   void Run() {
@@ -66,15 +65,38 @@ class Pass {
       std::fill_n(views_[total.at[0].buffer].data + total.at[0].offset, total.depth * total.count,
                   T(0));
     }
-    Execute(kOpening, 0, Times(0).begin, {0, rows_}, workspaces_[0]);
-    for (int64_t turn = -1; turn < chunks_ + lags_[kTotals]; ++turn) {
-      if (shares_steps_ && Exists(turn)) Recur(turn, {0, rows_}, workspaces_[0]);
-      team_.ForEach(tasks_.size(), [&](int64_t n) {
-        const int64_t chunk = turn - lags_[tasks_[n].stage];
-        if (Exists(chunk)) Do(tasks_[n], chunk);
-      });
-    }
-    Execute(kClosing, 0, Times(0).begin, {0, rows_}, workspaces_[0]);
+    const int64_t t = chunks_.Times(0).begin;
+    Execute(kOpening, 0, t, {0, rows_}, workspaces_[0]);
+    RunPipeline(*this, chunks_, {-lags_[kAhead], lags_[kTotals]}, sharing_, team_);
+    Execute(kClosing, 0, t, {0, rows_}, workspaces_[0]);
+  }
+
+  // The next four functions are those that `RunPipeline` calls.
+  int64_t PlanTurn(int64_t /*turn*/, int64_t threads) {
+    if (threads != planned_threads_) PlanTasks(threads);
+    return tasks_.size();
+  }
+
+  void RunTask(int64_t turn, int64_t number) {
+    const Task& task = tasks_[number];
+    const int64_t chunk = turn - lags_[task.stage];
+    if (!chunks_.Exists(chunk)) return;
+    if (task.stage == kTotals) return Accumulate(task, chunk);
+    const std::vector<int64_t>& used = used_[task.stage];
+    const bool continuous =
+        std::all_of(used.begin(), used.end(), [&](int64_t n) { return IsContinuous(n); });
+    const Range span = Share(chunks_.Times(chunk).size() * rows_, 8, task.parts, task.part);
+    ForSteps(chunk, span, continuous,
+             [&](int64_t t, Range rows) { Execute(task.stage, chunk, t, rows, *task.workspace); });
+  }
+
+  int64_t RowsPerStep(int64_t /*chunk*/) const { return rows_; }
+
+  void Recur(int64_t chunk, Slice slice, Team& team) {
+    const Range rows = slice.Of(rows_);
+    Workspace& workspace = workspaces_[slice.index];
+    chunks_.ForEachStep(chunk,
+                        [&](int64_t t) { Execute(kStep, chunk, t, rows, workspace, &team); });
   }
 
  private:
@@ -117,8 +139,9 @@ class Pass {
       for (int stage = kAhead; stage <= kTotals; ++stage) {
         if (Uses(stage, buffer)) first = std::min(first, lags_[stage]), last = lags_[stage];
       }
-      const int64_t ring = std::clamp<int64_t>(last - first + 1, 1, chunks_);
-      const ScratchRows<T>& rows = scratch_.emplace_back(ring * chunk_steps_ * rows_, buffer.width);
+      const int64_t ring = std::clamp<int64_t>(last - first + 1, 1, chunks_.count());
+      const ScratchRows<T>& rows =
+          scratch_.emplace_back(ring * chunks_.longest() * rows_, buffer.width);
       return {rows[0], rows_ * rows.stride(), rows.stride(), ring};
     }
     const int64_t rank = program_.groups.size();
@@ -138,21 +161,18 @@ class Pass {
         if (!IsProduct(code)) continue;
         const bool transposed = code == Code::product_transposed;
         const T* const data = views_[at[2].buffer].data + at[2].offset;
-        // One tile of rows reads the weights almost as fast where they lie, unless it must
-        // transpose.
-        // For a few chunks a packed copy is not worth its memory.
-        const bool pack =
-            stage == kStep ? program_.steps > (transposed || rows_ > 8 ? 1 : 12) : chunks_ > 8;
+        const WeightUse use{depth, count, sizeof(T), program_.steps, rows_, transposed};
+        const bool pack = stage == kStep ? use.PacksForSteps() : use.PacksForChunks(chunks_);
         const Matrix<T> matrix = transposed ? Matrix<T>{data, 1, depth} : Matrix<T>{data, count, 1};
         const auto [found, is_new] = packed_.try_emplace({data, transposed, depth, count}, kernels_,
                                                          team_, matrix, depth, count, pack);
         weights_[stage].push_back(&found->second);
-        if (is_new && stage == kStep) step_weight_bytes_ += depth * count * sizeof(T);
+        if (is_new && stage == kStep) sharing_.AddWeights(use.bytes(), pack);
       }
     }
   }
 
-  Workspace* NewWorkspace() {
+  void AddWorkspace() {
     Workspace& workspace = workspaces_.emplace_back(block_rows_, block_width_);
     int64_t offset = 0;
     for (const Buffer& buffer : program_.buffers) {
@@ -164,52 +184,36 @@ class Pass {
         workspace.buffers.push_back({nullptr, stride, stride});
       }
     }
-    return &workspace;
   }
 
-  void PlanTasks() {
-    // A thread with rows of its own never waits within a chunk, but reads all the weights at every
-    // step. Where those outgrow its cache and few rows share the reading, all share each product.
-    const int64_t threads = team_.size();
-    shares_steps_ = threads > 1 && step_weight_bytes_ > kLevel2Share && rows_ < 8 * threads;
-    const auto add = [&](Stage stage, int64_t parts, const Instruction* total = nullptr) {
+  // Cuts the stages other than the steps into tasks, and finds a workspace for each slice and task.
+  void PlanTasks(int64_t threads) {
+    planned_threads_ = threads;
+    tasks_.clear();
+    size_t taken = std::clamp<int64_t>(rows_ / kRowUnit, 1, threads);  // by the slices
+    while (workspaces_.size() < taken) AddWorkspace();
+    const auto next_workspace = [&] {
+      if (workspaces_.size() == taken) AddWorkspace();
+      return &workspaces_[taken++];
+    };
+    const int64_t chunk_rows = chunks_.longest() * rows_;
+    const auto add = [&](Stage stage, double work, int64_t units, const Instruction* total) {
+      const int64_t parts = TaskCount(work * chunk_rows, units, threads);
       for (int64_t part = 0; part < parts; ++part)
-        tasks_.push_back({stage, part, parts, total ? nullptr : NewWorkspace(), total});
+        tasks_.push_back({stage, part, parts, total ? nullptr : next_workspace(), total});
     };
-    const auto parts = [&](double work, int64_t units) -> int64_t {
-      const double most = threads == 1 ? 1 : std::min(units, kTasksPerThread * threads);
-      return std::clamp(work * chunk_steps_ * rows_ / kLeastWork, 1.0, most);
-    };
-    NewWorkspace();
-    if (!shares_steps_) add(kStep, std::clamp<int64_t>(rows_ / kRowUnit, 1, threads));
     for (const Instruction& total : program_.stages[kTotals]) {
-      add(kTotals, parts(WorkOf(total), CeilDiv(total.count, ColumnUnit())), &total);
+      add(kTotals, WorkOf(total), CeilDiv(total.count, TaskColumns(kernels_.lanes)), &total);
     }
     for (Stage stage : {kAhead, kBehind}) {
       const double work = WorkOf(program_.stages[stage]);
-      if (work > 0) add(stage, parts(work, CeilDiv(chunk_steps_ * rows_, 32)));
+      if (work > 0) add(stage, work, CeilDiv(chunk_rows, 32), nullptr);
     }
-    for (int stage = 0; stage < kStageCount; ++stage) {
-      for (size_t n = 0; n < views_.size(); ++n) {
-        if (Uses(stage, program_.buffers[n]) && program_.buffers[n].storage != Storage::kBlock)
-          used_[stage].push_back(n);
-      }
-    }
-  }
-
-  int64_t ColumnUnit() const { return 6 * kernels_.lanes; }
-  bool Exists(int64_t chunk) const { return 0 <= chunk && chunk < chunks_; }
-
-  // Chunks are numbered in the order of their turn; the steps within one lie in time order.
-  Range Times(int64_t chunk) const {
-    const int64_t steps = program_.steps, begin = chunk * chunk_steps_,
-                  end = std::min(steps, begin + chunk_steps_);
-    return program_.reverse ? Range{steps - end, steps - begin} : Range{begin, end};
   }
 
   T* RowAt(int64_t buffer, int64_t chunk, int64_t t, int64_t row) const {
     const View& view = views_[buffer];
-    if (view.ring) t += chunk % view.ring * chunk_steps_ - Times(chunk).begin;
+    if (view.ring) t += chunk % view.ring * chunks_.longest() - chunks_.Times(chunk).begin;
     return view.data + t * view.step_stride + row * view.row_stride;
   }
 
@@ -224,31 +228,13 @@ class Pass {
     for (int64_t at = span.begin, count; at < span.end; at += count) {
       const int64_t row = at % rows_;
       count = continuous ? span.end - at : std::min(span.end - at, rows_ - row);
-      body(Times(chunk).begin + at / rows_, Range{row, row + count});
+      body(chunks_.Times(chunk).begin + at / rows_, Range{row, row + count});
     }
   }
 
-  void Do(const Task& task, int64_t chunk) {
-    if (task.stage == kStep)
-      return Recur(chunk, Share(rows_, kRowUnit, task.parts, task.part), *task.workspace);
-    if (task.stage == kTotals) return Accumulate(task, chunk);
-    const std::vector<int64_t>& used = used_[task.stage];
-    const bool continuous =
-        std::all_of(used.begin(), used.end(), [&](int64_t n) { return IsContinuous(n); });
-    const Range span = Share(Times(chunk).size() * rows_, 8, task.parts, task.part);
-    ForSteps(chunk, span, continuous,
-             [&](int64_t t, Range rows) { Execute(task.stage, chunk, t, rows, *task.workspace); });
-  }
-
-  void Recur(int64_t chunk, Range rows, Workspace& workspace) {
-    const Range times = Times(chunk);
-    for (int64_t n = 0; n < times.size(); ++n) {
-      Execute(kStep, chunk, program_.reverse ? times.end - 1 - n : times.begin + n, rows,
-              workspace);
-    }
-  }
-
-  void Execute(Stage stage, int64_t chunk, int64_t t, Range rows, Workspace& workspace) {
+  // Runs a stage on some rows. `step_team` shares the products of `kStep`, and is null otherwise.
+  void Execute(Stage stage, int64_t chunk, int64_t t, Range rows, Workspace& workspace,
+               Team* step_team = nullptr) {
     Rows<T>* const buffers = workspace.buffers.data();
     for (int64_t n : used_[stage]) buffers[n].data = RowAt(n, chunk, t, rows.begin);
     const auto start = [&](const Place& place) {
@@ -267,35 +253,26 @@ class Pass {
       Product<T> product =
           (*weights)->Times(start(left), stride(left), rows.size(), start(out), stride(out));
       if (initial.buffer >= 0) product.Add(start(initial), stride(initial));
-      stage == kStep ? MultiplyInStep(product, t) : kernels_.multiply(product);
+      step_team ? sharing_.Multiply(product, t, *step_team) : kernels_.multiply(product);
     }
-  }
-
-  void MultiplyInStep(Product<T> product, int64_t t) {
-    if (step_weight_bytes_ > kLevel2Share)
-      product.order = t % 2 ? Order::kDescending : Order::kAscending;
-    if (!shares_steps_) return kernels_.multiply(product);
-    team_.ForEach(team_.size(), [&](int64_t task) {
-      const Range columns = Share(product.columns, kernels_.lanes, team_.size(), task);
-      if (columns.size()) kernels_.multiply(ColumnsOf(product, columns, kernels_.lanes));
-    });
   }
 
   void Accumulate(const Task& task, int64_t chunk) const {
     const Instruction& total = *task.total;
     const Place &out = total.at[0], &left = total.at[1], &right = total.at[2];
-    const Range columns = Share(total.count, ColumnUnit(), task.parts, task.part);
+    const Range columns = Share(total.count, TaskColumns(kernels_.lanes), task.parts, task.part);
     T* const sums = views_[out.buffer].data + out.offset;
     const bool continuous = IsContinuous(left.buffer) && IsContinuous(right.buffer);
-    ForSteps(chunk, {0, Times(chunk).size() * rows_}, continuous, [&](int64_t t, Range rows) {
-      const Matrix<T> a{RowAt(left.buffer, chunk, t, 0) + left.offset, 1,
-                        views_[left.buffer].row_stride};
-      const Matrix<T> b{RowAt(right.buffer, chunk, t, 0) + right.offset,
-                        views_[right.buffer].row_stride, 1};
-      const Product<T> product{sums, total.count, sums,        total.count, a,
-                               b,    {},          total.depth, total.count, rows.size()};
-      kernels_.multiply(ColumnsOf(product, columns, kernels_.lanes));
-    });
+    ForSteps(chunk, {0, chunks_.Times(chunk).size() * rows_}, continuous,
+             [&](int64_t t, Range rows) {
+               const Matrix<T> a{RowAt(left.buffer, chunk, t, 0) + left.offset, 1,
+                                 views_[left.buffer].row_stride};
+               const Matrix<T> b{RowAt(right.buffer, chunk, t, 0) + right.offset,
+                                 views_[right.buffer].row_stride, 1};
+               const Product<T> product{sums, total.count, sums,        total.count, a,
+                                        b,    {},          total.depth, total.count, rows.size()};
+               kernels_.multiply(ColumnsOf(product, columns, kernels_.lanes));
+             });
   }
 
   const Program& program_;
@@ -303,50 +280,36 @@ class Pass {
   const Interpreter<T> interpret_;
   Team& team_;
   const int64_t rows_;
-  int64_t chunk_steps_;
-  int64_t chunks_;
+  const Chunks chunks_;
+  StepSharing<T> sharing_;
   int64_t block_rows_;
   int64_t block_width_ = 0;
-  int64_t step_weight_bytes_ = 0;
-  bool shares_steps_;
+  int64_t planned_threads_ = 0;  // the number for which `tasks_` were cut
   std::array<int64_t, kStageCount> lags_ = {0, -1, 0, 1, 1, 0};  // in chunks, behind the steps
   std::deque<ScratchRows<T>> scratch_;
   std::vector<View> views_;
   std::array<std::vector<int64_t>, kStageCount> used_;
   std::map<std::tuple<const T*, bool, int64_t, int64_t>, Weights<T>> packed_;
   std::array<std::vector<const Weights<T>*>, kStageCount> weights_;  // of each product, in order
-  std::deque<Workspace> workspaces_;  // the first is the calling thread's
+  std::deque<Workspace> workspaces_;  // those of the slices, and then those of the tasks
   std::vector<Task> tasks_;
 };
 
 template <typename T>
 void RunGroups(const Program& program, const Kernels<T>& kernels, Interpreter<T> interpreter,
                int64_t threads, const Scheduler& schedule) {
-  constexpr double kWorkForEachThread = 1 << 21;
   int64_t groups = 1;
   for (int64_t size : program.groups) groups *= size;
   double work = 0;
   for (int stage = kAhead; stage <= kTotals; ++stage) work += WorkOf(program.stages[stage]);
   work *= double(groups) * program.steps * program.rows;
-  threads = std::min<double>(threads, work / kWorkForEachThread);
 
   const FlushSubnormals flush;
-  Team team(threads > 1 ? std::min(threads, UsableProcessors()) : 1, schedule);
-  if (groups < team.size()) {
-    for (int64_t group = 0; group < groups; ++group)
-      Pass<T>(program, group, kernels, interpreter, team).Run();
-    return;
-  }
-  std::atomic<bool> out_of_memory{false};
-  team.ForEach(groups, [&](int64_t group) {
-    try {
-      Team alone;
-      Pass<T>(program, group, kernels, interpreter, alone).Run();
-    } catch (const std::bad_alloc&) {
-      out_of_memory = true;
-    }
+  Team team(ThreadsWorthWaking(work, threads), schedule);
+  RunIndependentLoops(groups, program.steps == 1, team, [&](Range some, Team& workers) {
+    for (int64_t group = some.begin; group < some.end; ++group)
+      Pass<T>(program, group, kernels, interpreter, workers).Run();
   });
-  if (out_of_memory) throw std::bad_alloc();
 }
 
 }  // namespace

@@ -1,0 +1,25 @@
+// Ranges of rows, columns or steps, and how one is cut into parts.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace jaxrnn::cpu {
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+struct Range {
+  int64_t begin;
+  int64_t end;
+  int64_t size() const { return end - begin; }
+};
+
+// Cuts 0..total into `parts` nearly equal parts at multiples of `unit`, and returns part `index`.
+inline Range Share(int64_t total, int64_t unit, int64_t parts, int64_t index) {
+  if (parts == 1) return {0, total};
+  const int64_t units = CeilDiv(total, unit);
+  return {std::min(total, units * index / parts * unit),
+          std::min(total, units * (index + 1) / parts * unit)};
+}
+
+}  // namespace jaxrnn::cpu
