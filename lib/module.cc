@@ -7,7 +7,9 @@
 #include "cuda/handlers.h"
 #include "cuda/launcher.h"
 #include "ffi/binding.h"
+#include "runtime/processors.h"
 #include "runtime/scratch.h"
+#include "runtime/thread_budget.h"
 #include "vendor/handlers.h"
 
 namespace py = pybind11;
@@ -30,13 +32,22 @@ py::dict AsCapsules(const Registrations& registrations) {
   return capsules;
 }
 
-// Handlers by FFI platform, then by target name.
+// Returns the handlers by FFI platform, and then by target name.
 py::dict AllRegistrations() {
   py::dict platforms;
   platforms["cpu"] = AsCapsules(cpu::Handlers());
   platforms["CUDA"] = AsCapsules(cuda::Handlers()) | AsCapsules(cudnn::Handlers());
   platforms["ROCM"] = AsCapsules(miopen::Handlers());
   return platforms;
+}
+
+// Returns the processors that the system allows, how many threads the CPU kernels may run at
+// present, and how often they have cut that number because their threads had no processor.
+py::dict CpuThreads() {
+  const int64_t processors = UsableProcessors();
+  const ThreadBudget& budget = ProcessThreadBudget();
+  return py::dict(py::arg("processors") = processors, py::arg("limit") = budget.Limit(processors),
+                  py::arg("reductions") = budget.reductions());
 }
 
 }  // namespace
@@ -47,6 +58,7 @@ PYBIND11_MODULE(_jaxrnn, m) {
   m.def("cpu_unavailable", [] { return cpu::ChosenInstructionSet().unavailable; });
   m.def("cpu_instruction_set", [] { return cpu::ChosenInstructionSet().name; });
   m.def("cpu_instruction_sets", &cpu::AvailableInstructionSets);
+  m.def("cpu_threads", &CpuThreads);
   m.def("take_peak_scratch_bytes", &TakePeakScratchBytes);
   m.def("cuda_unavailable", &cuda::Unavailable);
   m.def("cuda_versions", &cuda::Versions);

@@ -127,7 +127,7 @@ struct Overlap {
 //   Recur(chunk, slice, team)   takes a slice through a chunk, with `team` sharing each step
 //
 // A turn has at most `threads` slices. That number can differ from turn to turn, as the team's size
-// does. Only PlanTurn may throw.
+// does. Of these functions, only PlanTurn may throw.
 template <typename T, typename Stages>
 void RunPipeline(Stages& stages, const Chunks& chunks, Overlap overlap,
                  const StepSharing<T>& sharing, Team& team) {

@@ -3,50 +3,51 @@
 
 #include <cstdint>
 #include <functional>
-#include <memory>
 
 namespace jaxrnn {
 
 // Hands a function to a thread pool, which may run it at once, late, or after the call has ended.
 using Scheduler = std::function<void(std::function<void()>)>;
 
-// The calling thread and helpers from a pool, which spin between jobs: a job can be shorter than
-// the time that a sleeping thread takes to wake.
+// A team is the calling thread and helpers from a pool. The helpers spin between jobs, because a
+// job can be shorter than the time that a sleeping thread takes to wake.
 //
 // Nobody ever waits for a helper that has not taken a task, and the caller does whatever they
 // leave. So a busy pool costs speed but cannot cause a deadlock.
+//
+// After each job the team takes the size that thread_budget.h allows it. It sends helpers back to
+// the pool when processors are scarce, and invites others when they are free again.
 class Team {
  public:
-  Team() = default;  // the calling thread alone
-  // Has at most `size` members, and no more than there are processors to run them.
-  Team(int64_t size, const Scheduler& schedule);
-  ~Team();
+  // Makes a team of the calling thread alone.
+  Team() = default;
+  // Makes a team of at most `most` members. `schedule` must outlive it.
+  Team(int64_t most, const Scheduler& schedule);
+  ~Team() {
+    if (leader_) Disband();
+  }
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
-  // The number of members for which to cut the next job. Read it again after each job.
+  // Returns the number of members for which to cut the next job. Any job may change it.
   int64_t size() const { return size_; }
 
-  // Calls task(i), which must not throw, for every i below count, and returns when all are done.
-  // Member i starts with task i, and so finds that task's data in its cache from the last job.
+  // Runs a job: calls task(i), which must not throw, for every i below count, and returns when all
+  // are done. Member i starts with task i, and so finds that task's data in its cache from the last
+  // job. Throws std::bad_alloc if it cannot invite a helper afterwards.
   template <typename Task>
   void ForEach(int64_t count, const Task& task) {
-    if (size_ == 1 || count <= 1) {
-      for (int64_t i = 0; i < count; ++i) task(i);
-    } else {
-      Run(count, std::cref(task));
-    }
+    if (leader_) return Run(count, std::cref(task));
+    for (int64_t i = 0; i < count; ++i) task(i);
   }
 
  private:
-  struct Shared;
+  class Leader;
   void Run(int64_t count, const std::function<void(int64_t)>& task);
+  void Disband();
 
   int64_t size_ = 1;
-  std::shared_ptr<Shared> shared_;
+  Leader* leader_ = nullptr;  // owned; a bare pointer lets a team of one compile to nothing
 };
-
-// The processors that this process may run on. More spinning threads would only slow each other.
-int64_t UsableProcessors();
 
 }  // namespace jaxrnn

@@ -30,7 +30,7 @@ def test_the_sweeps_on_plain_threads(tmp_path):
     sources = [
         SUPPORT / "sweep_probe.cc",
         LIB / "cpu/sweeps.cc",
-        *(LIB / f"runtime/{name}.cc" for name in ("caches", "scratch", "team")),
+        *(LIB / f"runtime/{name}.cc" for name in ("caches", "scratch", "team", "thread_budget")),
     ]
     compiler = shlex.split(f"{os.environ.get('CXX', 'c++')} {os.environ.get('CXXFLAGS', '')}")
     subprocess.run(

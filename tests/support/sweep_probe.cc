@@ -15,6 +15,8 @@
 
 #include "cpu/sweeps.h"
 #include "runtime/caches.h"
+#include "runtime/processors.h"
+#include "runtime/thread_budget.h"
 
 namespace {
 
@@ -73,11 +75,12 @@ bool RunSweep(int64_t groups) {
   sweep.sizes = {groups, /*steps=*/20, /*batch=*/16, /*inputs=*/128, /*hidden=*/128, 128, 0};
   for (Name name : {kWih, kWhh, kX, kH0}) sweep.residuals[name] = sweep.inputs[name] = kZeros;
 
-  std::thread helpers[2];
+  std::thread helpers[16];  // a team invites new helpers if it shrinks and then grows
   std::thread* next = helpers;
   bool succeeded = true;
   try {
     Run(sweep, kernels, 3, [&](std::function<void()> help) {
+      if (next == std::end(helpers)) return;
       *next++ = std::thread([help = std::move(help)] {
         is_helper = true;
         std::fesetenv(FE_DFL_ENV);  // a new thread inherits the flushing of its parent
@@ -110,6 +113,8 @@ int FailEachAllocation(int64_t groups, int& failures) {
 
 }  // namespace
 
+int64_t jaxrnn::UsableProcessors() { return 64; }  // so that any machine can run this
+
 void* operator new(size_t size) { return Allocate(size, alignof(std::max_align_t)); }
 void* operator new(size_t size, std::align_val_t to) { return Allocate(size, size_t(to)); }
 void* operator new(size_t size, std::align_val_t to, const std::nothrow_t&) noexcept {
@@ -123,7 +128,7 @@ void operator delete(void* data, size_t, std::align_val_t) noexcept { Free(data)
 int main(int, char** arguments) {
   const bool starve = std::string_view(arguments[1]) == "memory";
   const int64_t groups = std::atoi(arguments[2]);
-  jaxrnn::Caches();  // which allocates only the first time
+  jaxrnn::Caches(), jaxrnn::ProcessThreadBudget();  // these allocate only the first time
   const int blocks_at_start = live_blocks;
   std::fesetround(FE_UPWARD);
   int failures = 0, wrong_outcomes = 0;
