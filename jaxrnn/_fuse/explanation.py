@@ -25,6 +25,7 @@ from jaxrnn._ops.loop.normalising import single_step
 from jaxrnn._ops.loop.primitive import loop_p
 from jaxrnn._ops.sweep.primitive import sweep_p
 
+_JAXS_TREE = inspect.unwrap(jax.lax.associative_scan).__code__
 _UNFUSED = {
     "scan": "it is not inside `jaxrnn.fuse` or `jaxrnn.fusing()`",
     "while": "it is a `while_loop`, whose number of steps is unknown. Write it with `lax.scan`",
@@ -131,7 +132,7 @@ class Notes:
             source, number = op.equation.source_info, next(_numbers_on(op), None)
             derived = is_derived or "transpose(" in str(source.name_stack)
             codes: Any = source.traceback.raw_frames()[0] if source.traceback else ()
-            is_tree = any(code.co_qualname == "associative_scan" for code in codes)
+            is_tree = _JAXS_TREE in codes
             name = "associative_scan" if is_tree else op.name
             # One call may be several equations in a row, and its derivative has no entry.
             is_repeat, last = last == (call := name if is_tree else number), call

@@ -69,7 +69,9 @@ JAXRNN_INLINE Vector<T> ToInteger(Vector<T> x) {
   constexpr T kLimit = T(F::kSign);
   const Vector<T> within = Abs<T>(x) < kLimit ? x : Vector<T>{};
   const Bits bits = (Bits) __builtin_convertvector(within, Vector<typename F::Integer>);
-  return (Vector<T>)(x >= kLimit ? Bits{} + (F::kSign - 1) : x <= -kLimit ? Bits{} + F::kSign : bits);
+  return (Vector<T>)(x >= kLimit    ? Bits{} + (F::kSign - 1)
+                     : x <= -kLimit ? Bits{} + F::kSign
+                                    : bits);
 }
 
 // Divides the integers with these bits. The two cases that would trap have XLA's results.
@@ -232,7 +234,7 @@ JAXRNN_INLINE T Across(Vector<T> x, Combine combine, std::integer_sequence<int, 
 // Returns `result`, with the C library's function of a and b in each lane where `is_good` is false.
 template <typename T, typename Mask, typename Function>
 JAXRNN_INLINE Vector<T> OrLibrary(Mask is_good, Vector<T> result, Function function, Vector<T> a,
-                                  Vector<T> b = {}) {
+                                  Vector<T> b) {
   const auto add = [](Vector<T> x, Vector<T> y) { return x + y; };
   const Vector<T> failures = is_good ? Vector<T>{} : Splat<T>(1);
   if (Across<T>(failures, add, std::make_integer_sequence<int, kLanes<T>>()) == 0) return result;
@@ -279,8 +281,8 @@ JAXRNN_INLINE Vector<T> Sine(Vector<T> x) {
   const Vector<T> size = (quarters & 1) != 0 ? cosine : r * sine;
   const Vector<T> result = (quarters & 2) != 0 ? -size : size;
   const auto is_good = (Abs<T>(x) < kLargest) & (Abs<T>(r) >= Abs<T>(k) * (2 * kThird));
-  if constexpr (kQuarters == 0) return OrLibrary<T>(is_good, result, JAXRNN_LIBRARY(sin, a), x);
-  return OrLibrary<T>(is_good, result, JAXRNN_LIBRARY(cos, a), x);
+  if constexpr (kQuarters == 0) return OrLibrary<T>(is_good, result, JAXRNN_LIBRARY(sin, a), x, x);
+  return OrLibrary<T>(is_good, result, JAXRNN_LIBRARY(cos, a), x, x);
 }
 
 // Returns x^y as e^(y ln x), in double precision. The rounding of y ln x is multiplied by its size,

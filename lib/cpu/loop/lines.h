@@ -135,9 +135,11 @@ JAXRNN_INLINE void CopyTransposed(const T* from, int64_t stride, T* to, int64_t 
     for (int64_t next = 0; next < count; next += lanes) {
       const int64_t line = Min(next_line, lines - lanes), n = Min(next, count - lanes);
       Vector<T> square[lanes];
-      JAXRNN_UNROLL for (int k = 0; k < lanes; ++k) square[k] = Load(from + (n + k) * stride + line);
+      JAXRNN_UNROLL for (int k = 0; k < lanes; ++k) square[k] =
+          Load(from + (n + k) * stride + line);
       Transpose<T>(square, std::make_integer_sequence<int, lanes>());
-      JAXRNN_UNROLL for (int k = 0; k < lanes; ++k) Store(to + (line + k) * line_stride + n, square[k]);
+      JAXRNN_UNROLL for (int k = 0; k < lanes; ++k)
+          Store(to + (line + k) * line_stride + n, square[k]);
     }
   }
 }
@@ -171,9 +173,11 @@ JAXRNN_FLATTEN __attribute__((noinline)) void CopyStrided(const Instruction& ins
     if (transposes && count >= kLanes<T> && lines >= kLanes<T>) {
       CopyTransposed(from, stride, to, out.line_stride, lines, count);
     } else if (interleaves && (count == 2 || count == 4)) {
-      (count == 2 ? CopyInterleaved<2, true, T> : CopyInterleaved<4, true, T>)(from, to, stride, lines);
+      (count == 2 ? CopyInterleaved<2, true, T> : CopyInterleaved<4, true, T>)(from, to, stride,
+                                                                               lines);
     } else if (separates && (lines == 2 || lines == 4)) {
-      (lines == 2 ? CopyInterleaved<2, false, T> : CopyInterleaved<4, false, T>)(from, to, out.line_stride, count);
+      (lines == 2 ? CopyInterleaved<2, false, T>
+                  : CopyInterleaved<4, false, T>)(from, to, out.line_stride, count);
     } else if (count >= lines) {
       for (int64_t line = 0; line < lines; ++line) {
         for (int64_t n = 0; n < count; ++n)
@@ -273,7 +277,8 @@ __attribute__((noinline)) void Lookup(const Instruction& instruction, const Bloc
   const Lines<T> out = block[instruction.at[0]], indices = block[instruction.at[1]];
   const Lines<T> table = block[place];
   const int64_t count = instruction.count;
-  const int64_t last = (block.buffers[place.buffer].width - place.offset - count) / place.line_stride;
+  const int64_t last =
+      (block.buffers[place.buffer].width - place.offset - count) / place.line_stride;
   ForLines(instruction, block, [&](int64_t row, int64_t line) {
     typename Format<T>::Integer index;
     __builtin_memcpy(&index, indices.At(row, line), sizeof(T));

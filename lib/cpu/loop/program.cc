@@ -170,6 +170,22 @@ ffi::Error AddInstruction(const int64_t* words, int64_t place_words, int64_t num
 
 }  // namespace
 
+int64_t Program::GroupCount() const {
+  int64_t count = 1;
+  for (int64_t size : groups) count *= size;
+  return count;
+}
+
+int64_t Program::GroupOffset(const Buffer& buffer, int64_t group) const {
+  const int64_t rank = groups.size();
+  int64_t offset = 0, stride = buffer.width * buffer.shape[rank] * buffer.shape[rank + 1];
+  for (int64_t axis = rank - 1; axis >= 0; stride *= buffer.shape[axis--]) {
+    offset += group % groups[axis] % buffer.shape[axis] * stride;
+    group /= groups[axis];
+  }
+  return offset;
+}
+
 ffi::Error Read(int version, ffi::Span<const int64_t> words, ffi::RemainingArgs operands,
                 ffi::RemainingRets results, Program& program) {
   const int64_t length = words.size(), place_words = version == 1 ? 3 : 4;

@@ -32,6 +32,8 @@ enum class Storage {
 // An operand or result is [*groups, steps, rows, width], where an axis of size 1 is broadcast. It
 // holds floats of the program's type, or signed integers of the same size.
 struct Buffer {
+  bool IsScratch() const { return storage != Storage::kOperand && storage != Storage::kResult; }
+
   Storage storage;
   int64_t width;
   void* data = nullptr;
@@ -42,6 +44,10 @@ struct Buffer {
 };
 
 struct Program {
+  int64_t GroupCount() const;
+  // Returns where a group's elements start in an operand or a result.
+  int64_t GroupOffset(const Buffer& buffer, int64_t group) const;
+
   std::vector<int64_t> groups;
   int64_t steps;
   int64_t rows;

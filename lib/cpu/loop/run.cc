@@ -7,6 +7,7 @@
 #include <map>
 #include <tuple>
 
+#include "cpu/loop/independent_rows.h"
 #include "cpu/products.h"
 #include "cpu/schedule.h"
 #include "runtime/caches.h"
@@ -19,7 +20,7 @@ namespace {
 // Returns the time that one row takes at one step, in multiply-adds.
 double WorkOf(const Instruction& instruction) {
   const bool multiplies = IsProduct(instruction.code) || instruction.code == Code::accumulate;
-  return multiplies ? double(instruction.count) * instruction.depth : 8.0 * instruction.count + 64;
+  return (multiplies ? instruction.count : 4.0 * instruction.count + 64) * instruction.depth;
 }
 
 double WorkOf(const std::vector<Instruction>& instructions) {
@@ -144,14 +145,8 @@ class Pass {
           scratch_.emplace_back(ring * chunks_.longest() * rows_, buffer.width);
       return {rows[0], rows_ * rows.stride(), rows.stride(), ring};
     }
-    const int64_t rank = program_.groups.size();
-    int64_t offset = 0, stride = buffer.width * buffer.shape[rank] * buffer.shape[rank + 1];
-    for (int64_t axis = rank - 1; axis >= 0; stride *= buffer.shape[axis--]) {
-      offset += group % program_.groups[axis] % buffer.shape[axis] * stride;
-      group /= program_.groups[axis];
-    }
     // With one row, the next row is that of the next step.
-    return {static_cast<T*>(buffer.data) + offset, buffer.step_stride,
+    return {static_cast<T*>(buffer.data) + program_.GroupOffset(buffer, group), buffer.step_stride,
             rows_ == 1 ? buffer.step_stride : buffer.row_stride};
   }
 
@@ -178,10 +173,11 @@ class Pass {
     for (const Buffer& buffer : program_.buffers) {
       const int64_t stride = views_[workspace.buffers.size()].row_stride;
       if (buffer.storage == Storage::kBlock) {
-        workspace.buffers.push_back({workspace.block[0] + offset, workspace.block.stride(), 0});
+        workspace.buffers.push_back(
+            {workspace.block[0] + offset, workspace.block.stride(), 0, buffer.width});
         offset += CeilDiv(buffer.width, kLine) * kLine;
       } else {
-        workspace.buffers.push_back({nullptr, stride, stride});
+        workspace.buffers.push_back({nullptr, stride, stride, buffer.width});
       }
     }
   }
@@ -298,13 +294,17 @@ class Pass {
 template <typename T>
 void RunGroups(const Program& program, const Kernels<T>& kernels, Interpreter<T> interpreter,
                int64_t threads, const Scheduler& schedule) {
-  int64_t groups = 1;
-  for (int64_t size : program.groups) groups *= size;
+  const int64_t groups = program.GroupCount();
   double work = 0;
   for (int stage = kAhead; stage <= kTotals; ++stage) work += WorkOf(program.stages[stage]);
   work *= double(groups) * program.steps * program.rows;
 
   const FlushSubnormals flush;
+  if (HasIndependentRows(program)) {
+    const IndependentRows<T> rows(program, interpreter);
+    Team team(ThreadsWorthWaking(work, std::min(threads, rows.MostThreads())), schedule);
+    return rows.Run(team);
+  }
   Team team(ThreadsWorthWaking(work, threads), schedule);
   RunIndependentLoops(groups, program.steps == 1, team, [&](Range some, Team& workers) {
     for (int64_t group = some.begin; group < some.end; ++group)
