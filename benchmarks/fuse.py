@@ -1,7 +1,4 @@
-"""Times other libraries' models against themselves under `jaxrnn.fuse`.
-
-Each is fused in two ways: inside the job, on the model alone, and around the whole job.
-"""
+"""Times other people's models against themselves, with `jaxrnn.fuse` around the whole job."""
 
 import argparse
 import statistics
@@ -11,9 +8,10 @@ from typing import NamedTuple
 
 import jax
 
-import jaxrnn
 from benchmarks import contenders, measure
-from benchmarks.models import CUSTOM, MODELS, STANDARD, Model, Size
+from benchmarks.models import KINDS, MODELS, OWN_SIZES
+from benchmarks.models.building import Model, Size
+from benchmarks.pairs import Disagreement, Program, check_agreement
 from benchmarks.tables import print_table
 from benchmarks.workloads import JOBS
 
@@ -22,19 +20,16 @@ SIZES = {
     "long": Size(512, 8, 32, 64),
     "policy": Size(64, 64, 64, 128),
 }
-_KINDS = {"standard": STANDARD, "custom": CUSTOM}
-_TOLERANCE = 1e-3
-# All contenders run on XLA's threads, so there is no other library's pool to wait for.
+# Both programs run on XLA's threads, so there is no other library's pool to wait for.
 _SETTLING_SECONDS = 0.005
 
 
 class Result(NamedTuple):
-    milliseconds: float
+    plain_milliseconds: float
+    fused_milliseconds: float
     speed_up: float
-    speed_up_around: float
     memory_ratio: float
     compile_ratio: float
-    disagreement: float
 
 
 class Case(NamedTuple):
@@ -43,76 +38,84 @@ class Case(NamedTuple):
     job: str
 
 
-class Disagreement(Exception):
-    """The fused model computes something else, so its time would mean nothing."""
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.fuse", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=[*_KINDS, *MODELS], default=list(MODELS))
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--models", nargs="+", choices=[*KINDS, *MODELS], default=list(MODELS))
+    parser.add_argument(
+        "--sizes",
+        nargs="+",
+        choices=SIZES,
+        default=list(SIZES),
+        help="of the standard and custom cells; each other model has a size of its own",
+    )
+    parser.add_argument(
+        "--jobs",
+        nargs="+",
+        choices=JOBS,
+        default=JOBS,
+        help="only the standard and custom cells have a penalty",
+    )
     measure.add_timing_options(parser, rounds=2, seconds=0.1)
     arguments = parser.parse_args()
-    arguments.models = [name for word in arguments.models for name in _KINDS.get(word, [word])]
+    arguments.models = [name for word in arguments.models for name in KINDS.get(word, [word])]
     return arguments
 
 
-def compare(model: Model, job: str, rounds: int, seconds: float) -> Result:
-    def entry(apply: contenders.Apply) -> contenders.Entry:
-        jax.clear_caches()  # or the second would find the first one's traces
-        return contenders.jax_entry(apply, model.params, model.x, job)
+def compare(model: Model, job: str, rounds: int, seconds: float) -> tuple[str, Result, str]:
+    """Returns what the fused job runs on, the measurements, and how closely the results agree."""
 
-    plain, fused = entry(model.apply), contenders.with_heap_scratch(entry(jaxrnn.fuse(model.apply)))
-    with jaxrnn.fusing():  # which is `fuse` around the job, since `entry` traces that
-        around = entry(model.apply)
-    error = measure.worst_distance([fused.run(), around.run()], [plain.run()] * 2)
-    if not error < _TOLERANCE:
-        raise Disagreement(f"differs by {error:.0e}")
-    entries = {"fused": fused, "around": around, "plain": plain}
+    def lowered(fused: bool) -> Program:
+        jax.clear_caches()  # or the second would find the first one's traces
+        return Program(model, job, fused=fused)
+
+    theirs, ours = lowered(False), lowered(True)
+    plain, fused = theirs.compile(), contenders.with_heap_scratch(ours.compile())
+    agreement = check_agreement(ours, theirs)
+    entries = {"fused": fused, "plain": plain}
     times = measure.median_seconds(
         entries, rounds, seconds, drops_slow_peers=False, settling=_SETTLING_SECONDS
     )
-    return Result(
+    result = Result(
+        times["plain"] * 1e3,
         times["fused"] * 1e3,
         times["plain"] / times["fused"],
-        times["plain"] / times["around"],
-        (fused.temporary_bytes or 0) / (plain.temporary_bytes or 1),
+        (fused.temporary_bytes or 1) / (plain.temporary_bytes or 1),
         (fused.compile_seconds or 0) / (plain.compile_seconds or 1),
-        error,
     )
+    return ours.runs_on, result, str(agreement)
 
 
 def run(
     arguments: argparse.Namespace, results: dict[Case, Result], wrong: list[Case]
 ) -> Iterator[list[str]]:
-    """A row for each case, as it ends."""
+    """Yields a row for each case, as it ends."""
     for name in arguments.models:
-        for size in arguments.sizes:
+        sizes, jobs = {label: SIZES[label] for label in arguments.sizes}, arguments.jobs
+        if name in OWN_SIZES:
+            sizes, jobs = {"own": OWN_SIZES[name]}, [job for job in jobs if job != "penalty"]
+        for label, size in sizes.items():
             try:
-                model = MODELS[name](SIZES[size])
+                model = MODELS[name](size)
             except (contenders.Unable, ImportError) as reason:
                 print(f"skipped {name}: {reason}", file=sys.stderr)
                 break
-            loops = jaxrnn.explain(jaxrnn.fuse(model.apply), model.params, model.x)
-            runs_on = ", ".join(loop.implementation for loop in loops)
-            for case in (Case(name, size, job) for job in arguments.jobs):
+            for case in (Case(name, label, job) for job in jobs):
                 try:
-                    results[case] = compare(model, case.job, arguments.rounds, arguments.seconds)
+                    runs_on, results[case], agreement = compare(
+                        model, case.job, arguments.rounds, arguments.seconds
+                    )
                 except Disagreement as reason:
                     wrong.append(case)
-                    yield [*case, runs_on, "", "", "", "", "", str(reason)]
+                    yield [*case, "", *[""] * len(Result._fields), str(reason)]
                     continue
-                *numbers, error = results[case]
-                yield [*case, runs_on, *(f"{number:.2f}" for number in numbers), f"{error:.0e}"]
+                yield [*case, runs_on, *(f"{number:.2f}" for number in results[case]), agreement]
 
 
 def summarise(results: dict[Case, Result]) -> Iterator[list[str]]:
     figures = [(f"speed-up, {job}", "speed_up", [job], min) for job in JOBS]
-    figures += [(f"around, {job}", "speed_up_around", [job], min) for job in JOBS]
     figures += [("memory, train", "memory_ratio", ["train"], max)]
     figures += [("compile time", "compile_ratio", list(JOBS), max)]
-    for kind, models in _KINDS.items():
+    for kind, models in KINDS.items():
         for label, field, jobs, worst_of in figures:
             ratios = {
                 case: getattr(result, field)
@@ -131,14 +134,14 @@ def main() -> None:
     wrong: list[Case] = []
     device = jax.devices()[0].device_kind
     print(f"{device}, {contenders.processors()} processors, float32, jax {jax.__version__}")
-    columns = ["Model", "Size", "Job", "Runs on", "ms", "Speed-up", "Around"]
+    columns = ["Model", "Size", "Job", "Runs on", "Plain ms", "Fused ms", "Speed-up"]
     print_table(
-        "Speed-up is the model's own time over its time with `fuse` inside the job, and Around "
-        "the same with `fuse` around it. Memory and compile time are fused over unfused.",
+        "Speed-up is the job's own time over its time with `fuse` around it. Memory and compile "
+        "time are fused over plain. Memory is XLA's temporary buffers and the kernels' scratch.",
         [*columns, "Memory", "Compile", "Differs by"],
         run(arguments, results, wrong),
     )
-    header = ["Cells", "Ratio", "Geometric mean", "Worst", "Worst case"]
+    header = ["Kind", "Ratio", "Geometric mean", "Worst", "Worst case"]
     print_table("Summary", header, summarise(results))
     if wrong:
         sys.exit(f"not timed, since the results differ: {', '.join(map(' '.join, wrong))}")

@@ -5,8 +5,11 @@ import importlib
 import inspect
 import pkgutil
 import re
+import types
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import jaxrnn
@@ -20,8 +23,20 @@ PAGES = {
 FRAGMENTS = ("docs/adding.md", "docs/architecture.md")
 
 
+def code_in(text):
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
 def examples(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
+    return code_in(PAGES[page])
+
+
+def recipe(title):
+    """Runs one recipe after the start that they share, and returns its variables."""
+    start, *sections = PAGES["docs/recipes.md"].split("\n## ")
+    (section,) = (text for text in sections if text.startswith(title + "\n"))
+    exec(code_in(start + section), variables := {})
+    return types.SimpleNamespace(**variables)
 
 
 def public_modules():
@@ -47,6 +62,39 @@ def public_objects():
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p) and p not in FRAGMENTS])
 def test_the_examples_run(page):
     exec(compile(examples(page), page, "exec"), {"__name__": __name__})
+
+
+@pytest.mark.usefixtures("lenient_promotion")
+def test_the_mingru_recipe_learns_to_repeat_unseen_input():
+    own = recipe("Training a minGRU")
+    x = np.random.default_rng(0).standard_normal((16, 20, 12), "float32")
+    y = np.asarray(own.mingru(own.params, x))
+    assert np.corrcoef(y[:, 1:].ravel(), x[:, :-1, 0].ravel())[0, 1] > 0.8
+
+
+@pytest.mark.usefixtures("lenient_promotion")
+def test_the_decoder_recipe_samples_on_the_general_kernel():
+    own = recipe("Sampling from a decoder")
+    assert own.tokens.shape == (8, 30) and len(np.unique(own.tokens)) > 25
+    entries = jaxrnn.explain(jaxrnn.fuse(own.generate), own.decoder, own.prompt, own.key)
+    assert [entry.implementation for entry in entries] == ["loop"]
+
+
+@pytest.mark.usefixtures("lenient_promotion")
+def test_only_the_recommended_form_of_mamba_holds_no_state_for_every_step():
+    own = recipe("Mamba's selective scan")
+    all_states = 4 * own.steps * own.channels * own.states
+
+    def temporary_bytes(function):
+        compiled = jax.jit(jaxrnn.fuse(function)).lower(*own.arguments).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(own.discretised_before) > all_states
+    assert temporary_bytes(own.discretised_inside) < all_states / 4
+    training = jax.grad(lambda *a: (own.discretised_inside(*a) ** 2).sum(), range(5))
+    assert temporary_bytes(training) < all_states
+    (entry,) = jaxrnn.explain(jaxrnn.fuse(own.discretised_inside), *own.arguments)
+    assert entry.implementation == "loop"
 
 
 @pytest.mark.usefixtures("lenient_promotion")

@@ -102,15 +102,16 @@ class Body:
         (last, _, totals), ys = scan(step, carry, (x, mask, far), reverse=self.reverse)
         return last, totals, ys
 
+    def loss(self, results):
+        """A total has an error in proportion to its size, which cosines would magnify."""
+        last, totals, ys = jax.tree.map(lambda a: a.astype("float64"), results)
+        return score((last, ys)) + sum(map(jnp.mean, totals.values())) / self.steps
+
     def derivatives(self, scan, parameters, first, x, others):
         """Returns the values, and the derivatives."""
 
         def run(parameters, first, x):
             return self.scan(scan, parameters, first, x, others)
-
-        def loss(results):  # A total has an error in proportion to its size, which cosines magnify.
-            last, totals, ys = jax.tree.map(lambda a: a.astype("float64"), results)
-            return score((last, ys)) + sum(map(jnp.mean, totals.values())) / self.steps
 
         def twice(tree):
             return jax.tree.map(lambda a: jnp.stack([a, a * -0.7]), tree)
@@ -126,7 +127,7 @@ class Body:
 
         def with_gradient(*args):
             (_, values), found = jax.value_and_grad(
-                lambda a: (loss(y := function(*a)), y), has_aux=True
+                lambda a: (self.loss(y := function(*a)), y), has_aux=True
             )(args)
             return values, found
 
@@ -144,6 +145,9 @@ class Body:
             penalty = jax.grad(lambda a: (score((y := first_order(*a))[1]), y), has_aux=True)
             second, (values, first) = penalty(args)
         return values, (first, second)
+
+    def lowered(self, scan, args):
+        return jax.jit(lambda *a: self.derivatives(scan, *a)).lower(*args)
 
 
 class _Step:
@@ -260,16 +264,12 @@ class _Step:
         return (new, self.time + 1, self.added_up(new[0])), ys
 
 
-def _compiled(body, scan, args):
-    return jax.jit(lambda *a: body.derivatives(scan, *a)).lower(*args)
-
-
 def _assert_as_accurate(body, args, got, want):
     """Some steps amplify rounding. Ours must then be about as near to float64 as the scan is."""
     wide = copy.copy(body)
     wide.dtype = wide.narrow = "float64"
     args = *cast(args[:3], "float64"), (args[3][0], *cast(args[3][1:], "float64"))
-    exact = _compiled(wide, lax.scan, args).compile()(*args)
+    exact = wide.lowered(lax.scan, args).compile()(*args)
     for ours, theirs, true in zip(
         *map(jax.tree.leaves, cast((got, want, exact), "float64")), strict=True
     ):
@@ -284,7 +284,7 @@ def compare(seed, draws, order=2):
     """Returns what the body ran on, its number of kernel calls, and if float64 had to judge."""
     body, is_sensitive = Body(seed, order), False
     (entry,) = jaxrnn.explain(lambda *a: body.scan(jaxrnn.scan, *a), *body.draw(0))
-    ours, theirs = (_compiled(body, scan, body.draw(0)) for scan in (jaxrnn.scan, lax.scan))
+    ours, theirs = (body.lowered(scan, body.draw(0)) for scan in (jaxrnn.scan, lax.scan))
     kernels = ours.as_text().count("custom_call @jaxrnn_")
     ours, theirs = ours.compile(), theirs.compile()
     for draw in range(draws):
