@@ -82,7 +82,7 @@ class Program:
         function = _as_job(model.edited if fused and model.edited else model.apply, job)
         start = time.perf_counter()
         with jaxrnn.fusing(fused):  # which is `fuse` around the job
-            self._lowered = jax.jit(function).lower(*self._arguments, self._all_rows)
+            self._lowered: Any = jax.jit(function).lower(*self._arguments, self._all_rows)
         self._lowering_seconds = time.perf_counter() - start
         self.text = self._lowered.as_text()
 
@@ -94,7 +94,7 @@ class Program:
 
     def compile(self) -> Entry:
         start = time.perf_counter()
-        self._compiled: Any = self._lowered.compile()
+        self._compiled = self._lowered.compile()
         seconds = self._lowering_seconds + time.perf_counter() - start
         return Entry(self.run, seconds, self._compiled.memory_analysis().temp_size_in_bytes)
 

@@ -113,8 +113,8 @@ def spiking_lif(size: Size) -> Model:
         trace, spikes = batch_major(lax.scan(step, rest, batch_major(events))[1])
         return Sampled((trace, spikes), spikes)
 
-    layers = [
-        {"kernel": matrix(inputs, width, seed=n), "beta": 0.7 + normal(width, seed=n) / 20}
+    layers = [  # at a gain of one, the second layer would hardly ever fire
+        {"kernel": 2 * matrix(inputs, width, seed=n), "beta": 0.7 + normal(width, seed=n) / 20}
         for n, (inputs, width) in enumerate(zip((channels, hidden, hidden), widths, strict=True))
     ]
     events = np.random.default_rng(0).random((batch, steps, channels)) < 0.16

@@ -6,6 +6,7 @@ import pytest
 from families import FAMILIES
 
 QUICK = (0, 1, 2, 3, 9, 19)  # the last two have 16-bit values
+FEW = (1, 2)  # the last has integers that float32 would round
 
 
 @pytest.mark.parametrize(
@@ -18,7 +19,7 @@ def test_a_random_body_equals_its_scan(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(2), pytest.param(range(2, 10), marks=pytest.mark.slow)], ids=["few", "more"]
+    "seeds", [FEW, pytest.param(range(3, 11), marks=pytest.mark.slow)], ids=["few", "more"]
 )
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_of_bodies_equals_its_scans(family, seeds):

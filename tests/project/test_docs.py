@@ -81,7 +81,7 @@ def test_the_decoder_recipe_samples_on_the_general_kernel():
 
 
 @pytest.mark.usefixtures("lenient_promotion")
-def test_only_the_recommended_form_of_mamba_holds_no_state_for_every_step():
+def test_the_mamba_recipes_second_form_holds_no_state_for_every_step():
     own = recipe("Mamba's selective scan")
     all_states = 4 * own.steps * own.channels * own.states
 
