@@ -7,7 +7,7 @@ import pytest
 
 from jaxrnn._choice import choose
 
-pytest_plugins = ["gpu_fixtures"]
+pytest_plugins = ["gpu_fixtures", "missing_libraries"]
 
 # Only the tests of trials run any, or see a record.
 os.environ |= {"JAXRNN_TUNE": "0", "JAXRNN_CACHE_DIR": os.devnull}

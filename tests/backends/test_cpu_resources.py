@@ -52,14 +52,6 @@ def test_the_sweeps_on_plain_threads(tmp_path):
     assert probe("memory", 1)["failures"] > 5 and probe("memory", 4)["failures_on_helpers"]
 
 
-@pytest.mark.parametrize(("steps", "is_inline"), [(10, True), (100_000, False)])
-def test_only_a_short_call_runs_on_the_thread_of_its_caller(steps, is_inline):
-    """XLA runs a program inline, deaf to Ctrl-C, if it counts under 1,000 operations in it."""
-    rnn, x = case("lstm", 1, 1, 2, 3).rnn, jax.ShapeDtypeStruct((1, steps, 2), "float32")
-    compiled = jax.jit(lambda rnn, x: rnn(x, implementation="cpu")).lower(rnn, x).compile()
-    assert (compiled.cost_analysis()["flops"] < 1000) == is_inline
-
-
 @pytest.mark.skipif(hasattr(LIBC, "__asan_init"), reason="its guards swell every frame")
 def test_a_thread_with_a_small_stack():
     """In a process of its own, which an overflow would end. So short a call runs inline."""

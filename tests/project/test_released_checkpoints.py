@@ -1,15 +1,10 @@
 """What the code of each released commit stored opens whole, and computes what it did then.
 
-Never write the files in `saved/*/checkpoints` again. To add a release's, run this file with that
-release's package first on the path:
-
-    PYTHONPATH=RELEASE:tests/support python tests/project/test_released_checkpoints.py NAME
+Never write the files in `saved/*/checkpoints` again. `save_release.py` adds a release's.
 """
 
 import dataclasses
 import pickle
-import sys
-from pathlib import Path
 
 import haiku as hk
 import jax
@@ -20,6 +15,7 @@ import pytest
 from cases import assert_close, build, case, random_like
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
+from saved_files import SAVED, write_new, write_orbax
 
 import jaxrnn
 import jaxrnn.haiku
@@ -27,7 +23,6 @@ import jaxrnn.linen
 import jaxrnn.nnx
 from jaxrnn.interop._activations import Parametrised
 
-SAVED = Path(__file__).parents[1] / "saved"
 X, LENGTHS, KEY = case("gru").x, np.array([2, 0, 5]), jax.random.key(0)
 ADAM = optax.adam(0.1)
 
@@ -44,11 +39,11 @@ def networks(seed):
     lstm = case("lstm", hidden=3, directions=2, proj=2, peepholes=True, seed=seed).weights
     gru = case("gru", hidden=3, layers=2, bias="hh", seed=seed).weights
     simple = case("relu", hidden=3, bias=False, dtype="bfloat16", seed=seed).weights
-    later = {"repeat_on_skip": True} if hasattr(jaxrnn.GRU, "repeat_on_skip") else {}
+    gru_options = {"reverse": True, "reset_after": False, "repeat_on_skip": True}
     hard_sigmoid = Parametrised("hardsigmoid", (0.2, 0.5))  # as the importers make it
     return {
         "lstm": build("lstm", lstm, gate_clip=0.5, gate_activation=hard_sigmoid),
-        "gru": build("gru", gru, reverse=True, reset_after=False, activation=jax.nn.elu, **later),
+        "gru": build("gru", gru, activation=jax.nn.elu, **gru_options),
         "relu": build("relu", simple),
     }
 
@@ -97,7 +92,7 @@ def test_pickles_and_flaxs_bytes(folder):
     models["linen"] = serialization.from_bytes(like, (folder / "linen.msgpack").read_bytes())
     assert_close(outputs(models), pickle.loads((folder / "outputs.pickle").read_bytes()))
 
-    # These releases' networks were leaves to Flax, so its state dicts held them whole.
+    # Before 0.2.0 a network was a leaf to Flax, so those state dicts hold it whole.
     restored = serialization.from_state_dict(networks(2), models["state_dict"])
     assert_same(restored, models["networks"])
 
@@ -120,15 +115,8 @@ def write(folder):
     models["state_dict"] = serialization.to_state_dict(models["networks"])
     linen = random_like(linen_layer().init(KEY, X))
 
-    folder.mkdir(parents=True)
-    (folder / "models.pickle").write_bytes(pickle.dumps(models))
-    (folder / "linen.msgpack").write_bytes(serialization.to_bytes(linen))
     results = jax.device_get(outputs(models | {"linen": linen}))
-    (folder / "outputs.pickle").write_bytes(pickle.dumps(results))
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder.resolve() / "orbax", train_state(1))
-    (folder / "orbax/commit_success.txt").write_text("Committed.\n")  # it held the full path
-
-
-if __name__ == "__main__":
-    write(SAVED / sys.argv[1] / "checkpoints")
+    write_new(folder / "models.pickle", pickle.dumps(models))
+    write_new(folder / "linen.msgpack", serialization.to_bytes(linen))
+    write_new(folder / "outputs.pickle", pickle.dumps(results))
+    write_orbax(folder / "orbax", train_state(1))

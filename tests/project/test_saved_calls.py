@@ -1,12 +1,11 @@
 """Programs that users exported, for every custom call that a release has had.
 
-Never write a file in `saved/` again. `python test_saved_calls.py FOLDER NAME...` adds programs.
+Never write a file in `saved/` again. `save_release.py` adds the programs in `PROGRAMS`. An entry
+must keep its arguments and its meaning for as long as a saved file has its name.
 """
 
 import dataclasses
 import functools
-import sys
-from pathlib import Path
 
 import jax
 import loops
@@ -15,11 +14,11 @@ import oracle
 import pytest
 from cases import assert_close, build, case, cast, random_like, score
 from checks import custom_calls
+from saved_files import SAVED
 
 import jaxrnn
 from jaxrnn._core import native
 
-SAVED = Path(__file__).parents[1] / "saved"
 LENGTHS = np.array([2, 0, 5], np.int32)
 PLATFORMS = {"cpu": "cpu", "cuda": "cuda", "cudnn": "cuda", "miopen": "rocm"}
 
@@ -47,11 +46,13 @@ def step(cell):
     return random_like(tuple(np.empty(width, "float32") for width in widths)), ours, by_hand
 
 
-def loop():
+def loop(**sizes):
+    """Returns the same three things for a fused loop on the general kernel."""
+
     def ours(_, *args):
         return loops.model(*args, scan=jaxrnn.scan)
 
-    return loops.arguments(steps=30), ours, functools.partial(loops.by_hand, xp=oracle.np)
+    return loops.arguments(**sizes), ours, functools.partial(loops.by_hand, xp=oracle.np)
 
 
 def elu():
@@ -62,12 +63,14 @@ def elu():
     return (x,), ours, lambda x: oracle.np.where(x > 0, x, 0.5 * oracle.np.expm1(x))
 
 
-# Each name begins with its implementation. The number is the highest derivative.
+# Each name begins with its implementation, and that of a fused loop with "cpu_loop". The number is
+# the highest derivative.
 PROGRAMS = {
     "cpu_lstm_step": (step("lstm"), 2),
     "cpu_gru_step": (step("gru"), 2),
     "cpu_gru_bfloat16": (network("gru", "traced", "bfloat16"), 1),  # batch-major, and narrow
-    "cpu_loop": (loop(), 2),
+    "cpu_loop": (loop(steps=30), 2),
+    "cpu_loop_wide": (loop(steps=20, batch=9, inputs=7, hidden=19), 2),
     "cuda_lstm_step": (step("lstm"), 2),
     "cuda_gru_step": (step("gru"), 2),
     "cuda_lstm": (network("lstm", "traced", directions=2), 2),
@@ -97,14 +100,24 @@ def export(name):
         gradient = lambda loss, *a: jax.grad(lambda a: loss(*a))(a)  # noqa: E731
         return derivatives(function, order, structure.unflatten(leaves), jax.numpy, gradient)
 
-    return jaxrnn.export(jax.jit(program), platforms=[PLATFORMS[implementation]])(*leaves)
+    exported = jaxrnn.export(jax.jit(program), platforms=[PLATFORMS[implementation]])(*leaves)
+    # A loop that was left to XLA would give right results, and guard nothing of ours.
+    prefix = "jaxrnn_loop" if name.startswith("cpu_loop") else "jaxrnn_"
+    calls = custom_calls(exported.mlir_module())
+    assert any(call.startswith(prefix) for call in calls), f"{name} calls no {prefix}* kernel"
+    return exported
 
 
 def load(path):
     return jax.export.deserialize(bytearray(path.read_bytes()))
 
 
-@pytest.mark.parametrize("path", sorted(SAVED.glob("*/calls/*")), ids=lambda path: path.stem)
+def as_parameter(path):
+    marks = pytest.mark.slow if path.stem.startswith("cuda_") else ()  # the emulator compiles them
+    return pytest.param(path, id=f"{path.parents[1].name}-{path.stem}", marks=marks)
+
+
+@pytest.mark.parametrize("path", [as_parameter(path) for path in sorted(SAVED.glob("*/calls/*"))])
 def test_a_saved_program_runs_and_means_the_same(path, request):
     (args, _, by_hand), order = PROGRAMS[path.stem]
     if not path.stem.startswith("cpu"):
@@ -119,11 +132,3 @@ def test_every_custom_call_is_in_a_saved_program():
     programs = (load(path).mlir_module() for path in SAVED.rglob("*.jaxexport"))
     called = {name for text in programs for name in custom_calls(text) if "jaxrnn" in name}
     assert called == set(native.TARGETS)
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # keeps file paths out of the program
-    (folder := SAVED / sys.argv[1] / "calls").mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[2:]:
-        with open(folder / f"{name}.jaxexport", "xb") as file:
-            file.write(export(name).serialize())

@@ -1,13 +1,12 @@
 """Export, checkpoints and the compilation cache.
 
 The files in `saved/` stand for what users have stored. Never write them again: every release must
-open them. `python tests/project/test_saving.py NAME` adds a set for a new format.
+open them. `save_release.py` adds a release's.
 """
 
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +27,11 @@ from cases import (
 )
 from flax import serialization
 from flax.training.train_state import TrainState
+from saved_files import SAVED, write_new, write_orbax
 
 import jaxrnn
 
 ADAM = optax.adam(0.1)
-SAVED = Path(__file__).parents[1] / "saved"
 every_release = pytest.mark.parametrize(
     "folder", sorted(p.parent for p in SAVED.glob("*/networks.pickle")), ids=lambda path: path.name
 )
@@ -194,11 +193,9 @@ pickle.dump((numpy.array(slopes), events.count("cache_hits")), sys.stdout.buffer
         assert hits == expected_hits
 
 
-if __name__ == "__main__":
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # keeps file paths out of the program
-    (folder := SAVED / sys.argv[1]).mkdir(parents=True)
-    (folder / "networks.pickle").write_bytes(pickle.dumps(one_of_each()))
-    (folder / "program.jaxexport").write_bytes(export_program().serialize())
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder.resolve() / "orbax", one_of_each())
-    (folder / "orbax/commit_success.txt").write_text("Committed.\n")  # it held the full path
+def write(folder):
+    """Writes the three files that `test_stored_files_open_and_mean_the_same` reads."""
+    program = export_program().serialize()
+    write_orbax(folder / "orbax", one_of_each())
+    write_new(folder / "program.jaxexport", program)
+    write_new(folder / "networks.pickle", pickle.dumps(one_of_each()))

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import importlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,7 +67,7 @@ def compile_with_nvrtc(fake, program, architecture):
 
 def nvrtc_path():
     """The one file of NVRTC's wheel that JAX's CUDA plugin loads."""
-    return str(Path(importlib.import_module("nvidia.cu13").__path__[0], "lib/libnvrtc.so.13"))
+    return str(Path(pytest.importorskip("nvidia.cu13").__path__[0], "lib/libnvrtc.so.13"))
 
 
 def configure(fake, fake_path, sabotage="true"):

@@ -1,4 +1,4 @@
-"""Installs JAX's CUDA plugin and builds the stand-in's libraries, under `build/stand_in`."""
+"""Installs JAX's CUDA plugin and builds the stand-in's libraries, under `out/stand_in`."""
 
 import fcntl
 import hashlib
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from compilers import COMPILER, HERE, LIB
 
-HOME = LIB.parent / "build/stand_in"
+HOME = LIB.parent / "out/stand_in"
 OWN = Path(__file__).parent
 # The real assembler and NVRTC, and the library of mathematics that XLA links into its kernels.
 _TOOLS = "nvidia-cuda-nvcc==13.0.88", "nvidia-cuda-nvrtc==13.0.88", "nvidia-nvvm==13.0.88"
