@@ -42,7 +42,12 @@ def graded(cell, grade, **settings):
         # The conformance suite has every cell in one block, at an even width.
         ("gru", "block", "highest"),
         *((cell, route, "highest") for cell in CELLS for route in ROUTES[1:]),
-        *((CELLS[(m + n) % 3], ROUTES[m], TYPES[n]) for m, n in np.ndindex(3, 3)),
+        *(
+            pytest.param(
+                CELLS[(m + n) % 3], ROUTES[m], TYPES[n], marks=() if m == n else pytest.mark.slow
+            )
+            for m, n in np.ndindex(3, 3)
+        ),
     ],
 )
 def test_every_sweep_on_every_route(cell, route, grade, gpu, take):
@@ -55,6 +60,7 @@ def test_every_sweep_on_every_route(cell, route, grade, gpu, take):
     assert gpu.launches() in (None, {route: 4})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_team_takes_several_tiles_and_several_jobs(route, gpu, take):
     """Both directions of 37 rows, on a GPU with room for one team."""
@@ -70,8 +76,10 @@ def test_a_team_takes_several_tiles_and_several_jobs(route, gpu, take):
     "cell, hidden, grade, model, plan",
     [
         ("gru", 64, "bfloat16", A100, "block"),  # every thread has units
-        ("lstm", 280, "float32", H100, "cluster:40"),  # weights in shared memory
-        ("tanh", 1024, "bfloat16", A100, "memory"),
+        pytest.param(
+            "lstm", 280, "float32", H100, "cluster:40", marks=pytest.mark.slow
+        ),  # weights in shared memory
+        pytest.param("tanh", 1024, "bfloat16", A100, "memory", marks=pytest.mark.slow),
         ("gru", 1, "bfloat16", H100, "block"),
     ],
 )
@@ -86,9 +94,9 @@ def test_widths_at_the_edges(cell, hidden, grade, model, plan, gpu, take):
     "cell, route, grade",
     [
         ("lstm", "cluster", "highest"),
-        ("gru", "memory", "highest"),
+        pytest.param("gru", "memory", "highest", marks=pytest.mark.slow),
         ("lstm", "block", "bfloat16"),
-        ("gru", "block", "float16"),
+        pytest.param("gru", "block", "float16", marks=pytest.mark.slow),
     ],
 )
 def test_a_second_derivative_takes_four_launches(cell, route, grade, gpu, take):

@@ -40,7 +40,11 @@ def name(value):
     return f"sm_{value.architecture}" if isinstance(value, emulation.GpuModel) else None
 
 
-@pytest.mark.parametrize("model", [A100, H100, H100_PCIE, B200], ids=name)
+@pytest.mark.parametrize(
+    "model",
+    [H100, *(pytest.param(m, marks=pytest.mark.slow) for m in [A100, H100_PCIE, B200])],
+    ids=name,
+)
 def test_every_width_has_a_plan_that_fits(model, registered_fake):
     for hidden in range(1, 1025):
         for n, (kind, format) in enumerate(itertools.product(KINDS, ["bf16", "tf32"])):
@@ -97,7 +101,7 @@ def assert_compiles(fake, program, model):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("cell, kind, format, route, model", sample(SWEEPS, 41), ids=name)
+@pytest.mark.parametrize("cell, kind, format, route, model", sample(SWEEPS, 89), ids=name)
 def test_nvrtc_compiles_a_sweep(cell, kind, format, route, model, registered_fake):
     hidden = WIDTHS[route][format.endswith("32")]
     if (cell, model) == ("lstm", A100) and format != "bf16":

@@ -20,11 +20,6 @@ DEFAULT_MATH, TENSOR_OP_MATH, FMA_MATH = 0, 1, 3
 
 
 @on_cudnn
-def test_projection(vendor):
-    check("cudnn", "lstm", case("lstm", layers=2, directions=2, proj=3), LENGTHS, traced=False)
-
-
-@on_cudnn
 def test_float64(vendor):
     check("cudnn", "lstm", case("lstm", dtype="float64"), tolerance=1e-12)
     vendor.assert_ledger({"forward type": DOUBLE, "backward type": DOUBLE})

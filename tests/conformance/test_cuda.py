@@ -17,6 +17,7 @@ class Cuda(Suite, Steps):
     calls = THREE_SWEEPS
 
 
+@pytest.mark.slow  # `make test` has backends/test_cuda_kernels.py
 @pytest.mark.usefixtures("emulator")
 class TestCudaOnTheEmulator(Cuda):
     long_sequence = 40  # it runs each thread of each step in turn

@@ -1,3 +1,4 @@
+import pytest
 from cases import OWN_CELLS
 
 from conformance.backend import CELL_VARIANTS
@@ -9,6 +10,7 @@ class Miopen:
     unsupported = CELL_VARIANTS | {"mask", "resets", "symbolic", "float64", *OWN_CELLS}
 
 
+@pytest.mark.slow  # `make test` has the vendors' shared code on cuDNN, and backends/test_miopen.py
 class TestMiopenOnItsFake(Miopen, OnAFake):
     pass
 

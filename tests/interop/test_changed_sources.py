@@ -154,6 +154,7 @@ def a_keras_layer(rng):
     return change, by_keras, lambda: (from_keras(layer), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changed", "count"),
     [(a_state_dict, 200), (a_module, 200), (an_onnx_model, 100), (a_keras_layer, 60)],

@@ -66,6 +66,7 @@ def test_on_pytorch():
     compare(pytest.importorskip("keras"))
 
 
+@pytest.mark.slow
 def test_on_jax():
     os.environ["KERAS_BACKEND"] = "torch"  # for this process, as in the other tests
     pytest.importorskip("keras")

@@ -107,6 +107,7 @@ def test_an_onnx_model(design, seed):
     assert_same(back, rnn)
 
 
+@pytest.mark.slow
 @given(
     designs(["float32"], variants=["reverse", "reset_after"], layers=[1], cells=COMMON_CELLS), seeds
 )
@@ -149,6 +150,7 @@ def test_a_pickle(activation, design, protocol, seed):
     assert_same(copy.deepcopy(copy.copy(rnn)), rnn)
 
 
+@pytest.mark.slow
 @given(designs(variants=["proj", "reverse"], layers=[1]), grids(30), seeds)
 def test_an_exported_program(design, grid, seed):
     pytest.importorskip("flatbuffers")

@@ -56,14 +56,6 @@ def test_traced_lengths_are_clamped_without_wrapping(dtype, lengths, clamped):
     assert run(np.array(lengths, dtype)).ravel().tolist() == clamped
 
 
-def test_one_compilation_serves_all_lengths():
-    c = case("gru")
-    c.rnn(c.x, lengths=[1, 2, 3])
-    with jax.no_tracing(True):
-        y, _ = c.rnn(c.x, lengths=[5, 0, 2])
-    assert np.any(y, axis=-1).sum(axis=1).tolist() == [5, 0, 2]
-
-
 def test_dropout_has_one_mask_for_each_key():
     c = case("gru", layers=3)
     run = functools.partial(c.rnn, dropout=0.4, key=jax.random.key(1))

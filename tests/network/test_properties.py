@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pytest
 from cases import assert_close, build, cast, random_like
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -71,6 +72,7 @@ def test_the_standard_cells_match_the_plain_loop(design, grid, names, layout, im
     check_against_the_plain_loop(design, grid, names, layout, implementation, seed)
 
 
+@pytest.mark.slow
 @given(
     designs(variants=[*VARIANTS, "reverse"], layers=[1]), grids(20), step_arguments, layouts, seeds
 )
@@ -78,6 +80,7 @@ def test_the_cell_variants_match_the_plain_loop(design, grid, names, layout, see
     check_against_the_plain_loop(design, grid, names, layout, None, seed)
 
 
+@pytest.mark.slow
 @given(
     designs(["float64"], WIDTHS, ["reverse"], layers=[1]),
     grids(600),

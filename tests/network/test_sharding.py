@@ -52,6 +52,7 @@ def test_any_other_sharding_gives_right_results(kind):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_an_ensemble_and_its_batch_on_two_axes(kind):
     cases, mesh = [case("lstm", batch=4, seed=n) for n in range(2)], square_mesh(kind)

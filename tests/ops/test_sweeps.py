@@ -16,15 +16,15 @@ from problems import ALL_FLAGS, Problem
     ("transform", "cell", "reverse"),
     [
         (of.jvp_of_grad, "lstm", True),
-        (of.meta_step, "lstm", False),
-        (of.hessian, "lstm", False),
+        pytest.param(of.meta_step, "lstm", False, marks=pytest.mark.slow),
+        pytest.param(of.hessian, "lstm", False, marks=pytest.mark.slow),
         (of.third_order, "lstm", False),
         (of.checkpointed_penalty, "gru", False),
-        (of.meta_step, "tanh", True),
+        pytest.param(of.meta_step, "tanh", True, marks=pytest.mark.slow),
         (of.jvp_of_grad, "relu", False),
-        (of.jacobians_in_the_weights, "gru", False),
-        (of.scan, "lstm", False),
-        (of.vmap_of_grad_over_weights, "lstm", False),
+        pytest.param(of.jacobians_in_the_weights, "gru", False, marks=pytest.mark.slow),
+        pytest.param(of.scan, "lstm", False, marks=pytest.mark.slow),
+        pytest.param(of.vmap_of_grad_over_weights, "lstm", False, marks=pytest.mark.slow),
     ],
 )
 def test_more_cells_under_each_transform(transform, cell, reverse):
@@ -33,6 +33,7 @@ def test_more_cells_under_each_transform(transform, cell, reverse):
     p.check_transform(transform, "cpu", None, 1e-11)
 
 
+@pytest.mark.slow
 def test_finite_differences_agree_to_second_order():
     c = case("tanh", directions=2, dtype="float64")
     run = jax.jit(lambda rnn, x, h: rnn(x, h, lengths=[4, 2, 5]))

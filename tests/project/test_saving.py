@@ -131,6 +131,7 @@ def test_flax_restores_a_whole_network_or_refuses():
         serialization.from_state_dict(saved, state)
 
 
+@pytest.mark.slow
 def test_flax_learns_of_networks_whichever_is_imported_first():
     script = """
 import importlib.util, sys, jaxrnn
