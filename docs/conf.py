@@ -15,6 +15,7 @@ project, release = "jaxrnn", jaxrnn.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title = "furo", "jaxrnn"
 html_show_copyright = False
+html_static_path, html_css_files = ["_static"], ["style.css"]
 
 myst_heading_anchors = 3
 default_role = "literal"  # docstrings quote code as Markdown does
