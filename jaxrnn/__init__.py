@@ -12,7 +12,7 @@ from jaxrnn._network.export import export
 from jaxrnn._network.flax_serialization import register as _register_with_flax
 from jaxrnn._network.networks import GRU, LSTM, SimpleRNN
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "GRU",
     "LSTM",

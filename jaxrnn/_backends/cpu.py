@@ -89,7 +89,7 @@ def _faster_form(loop: Loop, devices: int) -> Callable[..., list[Any]]:
     """Raises `Unfusable` if XLA's own loop is best."""
     if not (sums := totals.find(loop)).rest.loop.states:
         return functools.partial(sums.run, fission.in_jax)
-    sums, split, translation, _ = plan(loop)
+    sums, split, translation, _ = plan(loop, devices)
     kernel = functools.partial(general_kernel.run, translation, devices)
     return functools.partial(sums.run, functools.partial(split.around, kernel))
 

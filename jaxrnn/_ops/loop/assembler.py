@@ -200,7 +200,7 @@ class Assembler:
         return out
 
     def accumulate(self, left: Addresses, right: Addresses) -> None:
-        """Adds a result: the outer products of the two tables' lines, summed over rows and steps."""
+        """Adds a result: the outer products of two tables' lines, summed over rows and steps."""
         (lines, depth), count = left.shape, right.shape[1]
         pairs = list(zip(self._line_starts(left), self._line_starts(right), strict=True))
         out = Place(len(self.nodes), 0)

@@ -52,7 +52,7 @@ class Axes:
         partial: For each sum across the batch, the axes along which XLA must finish it.
     """
 
-    def __init__(self, part: Part, in_lanes: bool = False) -> None:
+    def __init__(self, part: Part, in_lanes: bool, devices: int) -> None:
         self._loop = loop = part.loop
         self._parents: dict[Hashable, Hashable] = {}
         self._links = {op: links_of(op, loop.varying) for op in loop.varying_ops}
@@ -66,7 +66,7 @@ class Axes:
         self.sizes: dict[Hashable, Any] = {}
         self.tiles: dict[Hashable, int] = {}
         self.lanes: Hashable = None
-        self._choose_batch(in_lanes)
+        self._choose_batch(in_lanes, devices)
         self.rows = self._row_axes()
         self.groups = tuple(axis for axis in self.sizes if axis not in self.rows)
         self.batch = self.groups + self.rows
@@ -83,7 +83,7 @@ class Axes:
         return tuple(None if n == 1 else self._find((value, axis)) for axis, n in sizes)
 
     def of_input(self, op: Op, place: int) -> Labels:
-        """Returns an operand's axes as this operation reads it. A constant has no axes of its own."""
+        """Returns an operand's axes as this operation reads it. A constant has none by itself."""
         labels = zip(self._links[op].labels[place], op.inputs[place].shape, strict=True)
         return tuple(None if n == 1 else self._find((op, label)) for label, n in labels)
 
@@ -178,8 +178,8 @@ class Axes:
                         self._join(axis, other)
         return independent
 
-    def _choose_batch(self, in_lanes: bool) -> None:
-        """Takes independent axes out of the row, from the first on, until the row is narrow enough."""
+    def _choose_batch(self, in_lanes: bool, devices: int) -> None:
+        """Takes independent axes out of the row, from the first on, until it is narrow enough."""
         independent = self._independent_axes()
         products = [op for op in self._links if self._has_weights(op)]
         for axis, size in independent.items():
@@ -193,7 +193,9 @@ class Axes:
             if rest >= _WIDE_ROW or (rest >= _NARROW_ROW and self._is_common(axis)):
                 self.sizes[axis] = size
                 continue
-            self._cut_into_tiles(axis, size, in_lanes)
+            # XLA may spread the first axis over devices, and a tile must not lie on two of them.
+            shards = 1 if self.sizes else math.gcd(size, devices)
+            self._cut_into_tiles(axis, size, shards, in_lanes)
             break
 
     def _has_weights(self, op: Op) -> bool:
@@ -213,18 +215,16 @@ class Axes:
             axis in self.mixed_by(op) for op in ops
         )
 
-    def _cut_into_tiles(self, axis: Hashable, size: int, in_lanes: bool) -> None:
+    def _cut_into_tiles(self, axis: Hashable, size: int, shards: int, in_lanes: bool) -> None:
         """Picks the divisor of the axis that brings the widest value nearest to the usual row."""
         self.lanes = axis if in_lanes else None
         widest = max(self.width(v) for v in self._loop.varying if axis in self.of(v))
-        if widest <= _WIDE_ROW:
-            return
-        wanted = max(_USUAL_ROW * size / widest, _NARROW_ROW if in_lanes else 1)
-        small = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]
-        tile = min(
-            small + [size // n for n in small],
-            key=lambda n: abs(math.log2(n / wanted)) + (n % _VECTOR > 0) / 2,
-        )
+        tile = share = size // shards
+        if widest > _WIDE_ROW * shards:
+            wanted = max(_USUAL_ROW * size / widest, _NARROW_ROW if in_lanes else 1)
+            small = [n for n in range(1, math.isqrt(share) + 1) if share % n == 0]
+            divisors = small + [share // n for n in small]
+            tile = min(divisors, key=lambda n: abs(math.log2(n / wanted)) + (n % _VECTOR > 0) / 2)
         if tile < size:
             self.sizes[axis] = size // tile
             self.tiles = {axis: tile} if tile > 1 else {}

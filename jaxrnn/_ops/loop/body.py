@@ -142,7 +142,7 @@ class Loop:
         return self._with_step(Graph(ops, (), tuple(renamed.get(v, v) for v in self.results)))
 
     def rewritten(self, rule: Callable[[Op], Graph | None]) -> "Loop":
-        """Replaces each operation for which the rule gives a graph. If none does, returns `self`."""
+        """Replaces each operation for which the rule has a graph. With none, returns `self`."""
         ops: list[Op] = []
         renamed: dict[Value, Value] = {}
         for op in self.ops:

@@ -88,7 +88,7 @@ class Buffer:
         return array.reshape((steps, *self.value.shape) if self.has_time else self.value.shape)
 
     def _order(self, axes: Axes) -> list[int]:
-        """Returns where each axis of the kernel's layout lies in the array, which has time first."""
+        """Returns where each axis of the kernel's layout lies in an array with time first."""
         groups, rows = (
             [1 + self.labels.index(axis) for axis in kind if axis in self.labels]
             for kind in (axes.groups, axes.rows)

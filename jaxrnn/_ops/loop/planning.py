@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     time_ratio: float  # the kernel's estimated time over XLA's, for the operations that it takes
 
 
-def plan(loop: Loop) -> Plan:
+def plan(loop: Loop, devices: int = 1) -> Plan:
     """Returns the fastest way to run a loop on the kernel, or raises `Unfusable` if XLA is best."""
     sums = totals.find(loop)
     if not sums.rest.loop.states:
@@ -33,7 +33,7 @@ def plan(loop: Loop) -> Plan:
     plans, reasons = [], []
     for in_lanes in (False, True)[: 1 + _has_short_lines(whole.loop)]:
         try:
-            plans.append(_plan_in_layout(sums, whole, in_lanes))
+            plans.append(_plan_in_layout(sums, whole, in_lanes, devices))
         except Unfusable as reason:
             reasons.append(reason)
     if not plans:
@@ -57,7 +57,7 @@ def _between_main_states(loop: Loop) -> set[Value]:
 
 
 def _with_simple_indexing(loop: Loop) -> Loop:
-    """Rewrites the indexing within the recurrence. XLA does the rest faster, for all steps at once."""
+    """Rewrites the indexing within the recurrence. XLA does the rest, for all steps at once."""
     serial = _between_main_states(loop)
 
     def simpler(op: Op) -> Graph | None:
@@ -69,12 +69,12 @@ def _with_simple_indexing(loop: Loop) -> Loop:
     return simple if simple is loop else simple.opened
 
 
-def _plan_in_layout(sums: totals.Totals, whole: Part, in_lanes: bool) -> Plan:
+def _plan_in_layout(sums: totals.Totals, whole: Part, in_lanes: bool, devices: int) -> Plan:
     loop, serial = whole.loop, _between_main_states(whole.loop)
     outside = [op for op in loop.varying_ops if _runs_outside(op, op.outputs[0] in serial)]
     while True:
         split = _split(whole, outside)
-        axes = Axes(split.core, in_lanes)
+        axes = Axes(split.core, in_lanes, devices)
         if not (mixing := axes.across_batch()):
             break
         outside += mixing
@@ -82,10 +82,8 @@ def _plan_in_layout(sums: totals.Totals, whole: Part, in_lanes: bool) -> Plan:
         raise Unfusable("it has no rows to put in the vector lanes")
 
     core, original = split.core.loop, sums.rest.loop
-    reached = loop.downstream(loop.states)
-    later = graph.multiply_adds(
-        op for op in loop.varying_ops if op.outputs[0] in reached - core.varying
-    )
+    after = loop.downstream(loop.states) - core.varying
+    later = graph.multiply_adds(op for op in loop.varying_ops if op.outputs[0] in after)
     if loop.cells and later > graph.multiply_adds(core.varying_ops):
         raise Unfusable(f"{_obstacle(loop, outside)}, and that leaves most products to XLA")
     handed = graph.elements(core.inputs + core.outputs)

@@ -271,7 +271,7 @@ class Translation:
         return self.code.sum_of_products(*factors)
 
     def matrix_product(self, op: Op) -> Addresses:
-        """Returns the product with three axes, in the order of the result's: batch, left and right."""
+        """Returns the product with three axes in the result's order: batch, left and right."""
         sides = [_Side.of(op, n, self.axes) for n in (0, 1)]
         place = int(op.inputs[0] in self.loop.varying)
         weights, side, own = op.inputs[place], sides[place], sides[1 - place]
