@@ -27,27 +27,30 @@ _PARAMETERS = {"elu": ("alpha", 1.0), "clipped_relu": ("ceiling", None)}
 
 
 def relu(x: ArrayLike, *, implementation: str | None = None) -> jax.Array:
-    """`max(x, 0)`."""
+    """Returns `max(x, 0)`."""
     return _forward("relu", x, implementation)
 
 
 def sigmoid(x: ArrayLike, *, implementation: str | None = None) -> jax.Array:
-    """`1 / (1 + exp(-x))`."""
+    """Returns `1 / (1 + exp(-x))`."""
     return _forward("sigmoid", x, implementation)
 
 
 def tanh(x: ArrayLike, *, implementation: str | None = None) -> jax.Array:
-    """The hyperbolic tangent."""
+    """Returns the hyperbolic tangent of `x`."""
     return _forward("tanh", x, implementation)
 
 
 def elu(x: ArrayLike, alpha: float = 1.0, *, implementation: str | None = None) -> jax.Array:
-    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere. `alpha` cannot be traced."""
+    """Returns `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+
+    `alpha` cannot be traced.
+    """
     return _forward("elu", x, implementation, alpha=alpha)
 
 
 def clipped_relu(x: ArrayLike, ceiling: float, *, implementation: str | None = None) -> jax.Array:
-    """`min(max(x, 0), ceiling)`. `ceiling` is positive, and cannot be traced."""
+    """Returns `min(max(x, 0), ceiling)`. `ceiling` must be positive, and cannot be traced."""
     return _forward("clipped_relu", x, implementation, ceiling=ceiling)
 
 
@@ -61,7 +64,7 @@ def backward(
     implementation: str | None = None,
     **parameters: float,
 ) -> jax.Array:
-    """The gradient of an activation's input: `accumulate + dy * f'(x)`, in one pass.
+    """Returns the gradient of an activation's input: `accumulate + dy * f'(x)`, in one pass.
 
     Args:
         name: `"relu"`, `"sigmoid"`, `"tanh"`, `"elu"` or `"clipped_relu"`.
@@ -102,6 +105,7 @@ def _run(function: Function, implementation: Any, *arrays: Any) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _compiled(function: Function, named: Choice | None, *arrays: jax.Array) -> jax.Array:
+    """Runs an activation or its gradient on the `named` back end, or else on the default one."""
     choice, dtype = named or _choice(None, arrays), promoted_type(a.dtype for a in arrays)
     converted = [lax.convert_element_type(array, dtype) for array in arrays]
     return choice.best.run_activation(choice, function, *converted)
@@ -113,6 +117,7 @@ def _choice(name: str | None, arrays: tuple[Any, ...]) -> Choice:
 
 
 def _function(name: Any, parameters: dict[str, Any]) -> Function:
+    """Returns the named activation with its parameter, after checking both."""
     if not isinstance(name, str) or name not in VALUES:
         raise ValueError(f"name must be one of {', '.join(VALUES)}, got {name!r}")
     parameter, default = _PARAMETERS.get(name, ("", None))

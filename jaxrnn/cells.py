@@ -1,4 +1,4 @@
-"""One step after the matrix products, for a loop of your own.
+"""The elementwise part of an LSTM's or a GRU's step, for a loop of your own.
 
 On a CPU the step, its gradient and the gradient of that gradient are one kernel each. With
 `implementation="reference"` they are pure JAX: a `jax.custom_vjp` whose gradient, and the
@@ -25,7 +25,7 @@ __all__ = ["gru", "lstm"]
 def lstm(
     gates: ArrayLike, c_prev: ArrayLike, *, implementation: str | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """One LSTM step: `c = σ(f)*c_prev + σ(i)*tanh(g)` and `h = σ(o)*tanh(c)`.
+    """Runs one LSTM step: `c = σ(f)*c_prev + σ(i)*tanh(g)` and `h = σ(o)*tanh(c)`.
 
     Args:
         gates: `[..., 4*H]`, the pre-activations of i, f, g and o.
@@ -46,7 +46,7 @@ def lstm(
 def gru(
     x_gates: ArrayLike, h_gates: ArrayLike, h_prev: ArrayLike, *, implementation: str | None = None
 ) -> jax.Array:
-    """One GRU step: `h = (1-z)*n + z*h_prev`.
+    """Runs one GRU step: `h = (1-z)*n + z*h_prev`.
 
     Here `r = σ(x_r + h_r)`, `z = σ(x_z + h_z)` and `n = tanh(x_n + r*h_n)`.
 
@@ -67,7 +67,10 @@ def gru(
 
 
 def _run(cell: Cell, sums: dict[str, Any], previous: Any, implementation: str | None) -> Arrays:
-    """`sums` has the cell's sums in order, under the names of the arguments."""
+    """Checks a step's arguments, and returns its new states by name.
+
+    `sums` holds the cell's pre-activations in order, under the names of the public arguments.
+    """
     state = as_float_array(cell.previous, previous)
     if state.ndim == 0:
         raise ValueError(f"{cell.previous} must have shape [..., H], got ()")

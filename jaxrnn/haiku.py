@@ -86,14 +86,16 @@ class _Layer(hk.Module):
         return self._layer.call(network, x, state, deterministic, hk.next_rng_key, arguments)
 
     def step(self, x: Any, state: Any = None, **arguments: Any) -> tuple[jax.Array, Any]:
-        """As a network's `step`. Nothing is dropped."""
+        """Runs one step without dropout, and takes the arguments of a network's `step`."""
         return self._layer.step(self._network(input_size_of(x, True)), x, state, arguments)
 
     def initial_state(self, batch_size: int | None = None, dtype: Any = None) -> Any:
-        """As a network's `initial_state`."""
+        """Returns the zero state, as a network's `initial_state` does."""
         return self._layer.initial_state(batch_size, dtype, self._param_dtype)
 
     def _network(self, input_size: int) -> networks.Network:
+        """Returns the network that this module's parameters make, and creates them in `init`."""
+
         def parameter(name: str, role: str, shape: tuple[int, ...], draw: Draw) -> jax.Array:
             def initialise(_: Any, dtype: Any) -> jax.Array:
                 return draw(lambda _, block: self._inits[role](block, dtype), shape)
@@ -130,7 +132,7 @@ def dynamic_unroll(
     return_all_states: bool = False,
     unroll: int = 1,
 ) -> tuple[Any, Any]:
-    """`hk.dynamic_unroll` under `fuse`, with the same arguments, parameters and results."""
+    """Runs `hk.dynamic_unroll` under `fuse`, with the same arguments, parameters and results."""
     settings = time_major, reverse, return_all_states, unroll
     with fusing():
         return hk.dynamic_unroll(core, input_sequence, initial_state, *settings)
@@ -139,7 +141,7 @@ def dynamic_unroll(
 def static_unroll(
     core: Any, input_sequence: Any, initial_state: Any, time_major: bool = True
 ) -> tuple[Any, Any]:
-    """`hk.static_unroll` under `fuse`, with the same arguments, parameters and results.
+    """Runs `hk.static_unroll` under `fuse`, with the same arguments, parameters and results.
 
     A core that is made only of Haiku's own modules and JAX's own functions runs as in
     `dynamic_unroll`. Haiku unrolls any other, since its Python may do something else at each step.
@@ -153,6 +155,7 @@ def static_unroll(
 
 
 def _why_no_scan(arguments: tuple[Any, ...]) -> str | None:
+    """Returns why `static_unroll` cannot run these arguments as a scan, or None if it can."""
     if not isinstance(arguments[0], hk.Module) or not _is_built_in(arguments[0]):
         return "its core has code that is not Haiku's own. Use `dynamic_unroll` to fuse it"
     if hk.running_init():

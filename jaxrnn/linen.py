@@ -76,12 +76,12 @@ class _Layer(nn.Module):
         return self._layer().call(network, x, state, deterministic, next_key, arguments)
 
     def step(self, x: Any, state: Any = None, **arguments: Any) -> tuple[jax.Array, Any]:
-        """As a network's `step`. Nothing is dropped."""
+        """Runs one step without dropout, and takes the arguments of a network's `step`."""
         return self._layer().step(self._network(input_size_of(x, True)), x, state, arguments)
 
     @nn.nowrap
     def initial_state(self, batch_size: int | None = None, dtype: Any = None) -> Any:
-        """As a network's `initial_state`."""
+        """Returns the zero state, as a network's `initial_state` does."""
         return self._layer().initial_state(batch_size, dtype, self.param_dtype)
 
     @nn.nowrap
@@ -106,6 +106,7 @@ class _Layer(nn.Module):
 
     @nn.compact
     def _network(self, input_size: int) -> networks.Network:
+        """Returns the network that this module's parameters make, and creates them in `init`."""
         dtype = as_float_type("param_dtype", self.param_dtype)
 
         def parameter(name: str, role: str, shape: tuple[int, ...], draw: Draw) -> Any:
@@ -145,7 +146,10 @@ class SimpleRNN(_Layer):
 
 
 def _fused_call(module_class: type[nn.Module]) -> Any:
-    """Flax wraps each method of a subclass again, and an interceptor must see a call only once."""
+    """Returns the class's `__call__` under `fuse`, without the wrapper that Flax gave it.
+
+    Flax wraps each method of a subclass again, and an interceptor must see a call only once.
+    """
     return fuse(inspect.unwrap(module_class.__call__))
 
 

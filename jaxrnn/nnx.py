@@ -117,18 +117,18 @@ class _Layer(nnx.Module):
         return self._layer.call(self._network(), x, state, deterministic, next_key, arguments)
 
     def step(self, x: Any, state: Any = None, **arguments: Any) -> tuple[jax.Array, Any]:
-        """As a network's `step`. Nothing is dropped."""
+        """Runs one step without dropout, and takes the arguments of a network's `step`."""
         return self._layer.step(self._network(), x, state, arguments)
 
     def initial_state(self, batch_size: int | None = None, dtype: Any = None) -> Any:
-        """As a network's `initial_state`."""
+        """Returns the zero state, as a network's `initial_state` does."""
         return self._layer.initial_state(batch_size, dtype, vars(self)["w_hh_l0"].dtype)
 
     def _network(self) -> networks.Network:
         return self._layer.network(self.in_features, lambda name, *_: getattr(self, name)[...])
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """For `nnx.view`.
+        """Sets the layer's mode. `nnx.view` calls this.
 
         Args:
             deterministic: Turns dropout off.

@@ -1,10 +1,11 @@
-// The standard cells, and the flags of a step. NVRTC reads this file too, so it includes nothing.
+// Lists the standard cells and the flags of a step, for all of the native code. NVRTC reads this
+// file too, so it includes nothing.
 #pragma once
 
 namespace jaxrnn {
 
-// All that code other than a cell's own arithmetic may know of it. A step takes z = x w_ih + b_z
-// and q = h w_hh + b_q. Widths count in multiples of the hidden size.
+// Describes a cell to the code outside its own arithmetic. A step takes the pre-activations z = x
+// w_ih + b_z and q = h w_hh + b_q. Widths count in multiples of the hidden size.
 struct CellTraits {
   const char* name;  // in attributes and in the targets' names
   int gates;         // the width of z and q
@@ -40,6 +41,8 @@ constexpr int kCellCount = sizeof(kCellTraits) / sizeof(CellTraits);
 constexpr CellTraits TraitsOf(Cell cell) { return kCellTraits[static_cast<int>(cell)]; }
 constexpr int GateCount(Cell cell) { return TraitsOf(cell).gates; }
 
-constexpr int kSkip = 1, kReset = 2;  // the bits of a step's flags
+// The bits of a row's flags at one step. kSkip keeps the state as it was, and kReset zeroes it
+// before the step.
+constexpr int kSkip = 1, kReset = 2;
 
 }  // namespace jaxrnn

@@ -1,7 +1,10 @@
-"""Our own CUDA kernels, in `lib/cuda`, with XLA doing the large products.
+"""The back end for our own CUDA kernels, which are in `lib/cuda`.
 
-The sweeps are float32 throughout. A 16-bit format narrows a call's operands and widens its
-results, and XLA cancels those conversions wherever two calls meet.
+A kernel runs the recurrence of one sweep: the forward, tangent or adjoint pass over all steps of
+one layer (`_ops/sweep`). XLA does the large products with `w_ih`, and the weight gradients.
+
+The sweep primitive is float32 throughout. In a 16-bit format, each custom call's operands are
+narrowed and its results widened, and XLA cancels those conversions wherever two calls meet.
 """
 
 import dataclasses
@@ -27,7 +30,7 @@ from jaxrnn._ops.step.primitive import Step
 from jaxrnn._ops.sweep import chunks, linearised, partitioning, second_order
 from jaxrnn._ops.sweep.primitive import PARAMETERS, Sweep, per_group
 
-MAX_HIDDEN = 1024
+MAX_HIDDEN = 1024  # `kMaxHidden` in `lib/cuda/planner.h`
 _NO_FINER_THAN_TF32 = (
     lax.DotAlgorithmPreset.DEFAULT,
     lax.DotAlgorithmPreset.TF32_TF32_F32,
@@ -37,11 +40,13 @@ _NO_FINER_THAN_TF32 = (
 
 @dataclasses.dataclass(frozen=True)
 class Cuda(SweepBackend):
+    """Runs networks and single steps of the standard cells on our CUDA kernels."""
+
     name = platform = "cuda"
     needs_trial = keeps_adjoint_sums = True
     joins_groups = False
 
-    format: str = "f32"
+    format: str = "f32"  # a key of `FORMATS`: the types of the products and of the buffers
 
     @property
     def factor_type(self) -> Any:
@@ -78,12 +83,15 @@ class Cuda(SweepBackend):
         return native.module.cuda_versions() + (f", plan {plan}" if plan else "")
 
     def configured(self, case: Case) -> Self:
-        if case.operation == "cell":  # its format is its type
+        if case.operation == "cell":  # a single step's kernel takes its types from its arrays
             return self
         return dataclasses.replace(self, format=_format_of(case))
 
     def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
-        """A row's gains on `h` are gains on the rows of its own copy of `w_hh`."""
+        """Runs one pass. With recurrent dropout, each row gets its own scaled copy of `w_hh`.
+
+        Scaling the units of `h` is the same as scaling the rows of `w_hh`.
+        """
         if given.gains is None:
             return super().run_pass(choice, stack, reverse, given)
 
@@ -97,10 +105,11 @@ class Cuda(SweepBackend):
     def run_both_directions(
         self, choice: Choice, stack: Stack, onward: Pass, backward: Pass
     ) -> list[Results]:
-        """In one launch, as two groups of one sweep.
+        """Runs both directions in one launch, as two groups of one sweep.
 
-        The flips cost nothing: XLA fuses them into the copies that join the directions. Those of a
-        very long sequence would take too much memory.
+        The backward direction's input is flipped in time. That costs nothing, since XLA fuses the
+        flips into the copies that stack the directions. For a very long sequence those copies would
+        take too much memory, so there the directions run apart.
         """
         *rows, inputs = onward.x.shape
         size = math.prod(rows) * (inputs + stack.sizes.hidden)
@@ -128,6 +137,7 @@ class Cuda(SweepBackend):
 
 
 def _format_of(case: Case) -> str:
+    """Returns the fastest of `FORMATS` that the case's type and precision allow."""
     if not isinstance(case.precision, tuple) or isinstance(case.precision, lax.DotAlgorithm):
         return "tf32" if case.precision in _NO_FINER_THAN_TF32 else "f32"
     if lax.Precision.HIGHEST in case.precision:
@@ -138,7 +148,7 @@ def _format_of(case: Case) -> str:
 
 
 def _with_biases(given: Pass) -> Pass:
-    """One direction may lack a bias that the other has."""
+    """Returns the pass with zeros for its absent biases, so that two directions can be stacked."""
     weights = given.weights
     zeros = jnp.zeros_like(weights.w_hh[0])
     b_ih, b_hh = (zeros if bias is None else bias for bias in (weights.b_ih, weights.b_hh))
@@ -148,6 +158,11 @@ def _with_biases(given: Pass) -> Pass:
 def _with_products(
     backend: Cuda, devices: int, sweep: Sweep, primals: Arrays, linear: Arrays
 ) -> Arrays:
+    """Returns a sweep's results, with the recurrence on our kernel and the large products in XLA.
+
+    Each launch must have passed its check, however XLA shards it over that many `devices`.
+    """
+
     def kernel(primals: Arrays, inputs: Arrays, results: tuple[str, ...]) -> Arrays:
         call = sweep, backend.format, primals, inputs, results
         sweep.choice.require(backend, cuda_calls.sweep_launches(devices, *call))

@@ -25,7 +25,10 @@ BIASES = frozenset({"b_z", "b_q"})
 
 
 class _Types(NamedTuple):
-    """The types in device memory, as `TypesOf` in `lib/cuda/kernels/numbers.h` has them."""
+    """The types of values, saved gates and derivatives in device memory.
+
+    They must agree with `TypesOf` in `lib/cuda/kernels/numbers.h`.
+    """
 
     value: Any
     gate: Any
@@ -42,11 +45,12 @@ FORMATS = {
 
 @dataclasses.dataclass(frozen=True)
 class SweepLaunch:
-    """A sweep's kernel is compiled for the sequences that it reads and writes.
+    """Describes one launch of a sweep's kernel.
 
-    Its plan and its grid depend on the groups and on the tiles of rows in each, as `FindKernel` in
-    `lib/cuda/launcher.cc` shows. The steps, their order, the biases and the states at either end
-    are arguments of the kernel.
+    The kernel is compiled for the sequences that it reads and writes. Its plan and its grid depend
+    on the groups (the sets of weights) and on the tiles of `TILE_ROWS` rows in each, as
+    `FindKernel` in `lib/cuda/launcher.cc` shows. The steps, their order, the biases and the states
+    at either end are arguments of the kernel, and so no part of the description.
     """
 
     cell: Cell
@@ -71,7 +75,10 @@ class SweepLaunch:
 
 @dataclasses.dataclass(frozen=True)
 class StepLaunch:
-    """A single step's kernel is compiled for its kind and type, and takes any set of buffers."""
+    """Describes one launch of a single step's kernel.
+
+    The kernel is compiled for its kind and type, and takes any set of buffers.
+    """
 
     cell: Cell
     kind: str
@@ -163,8 +170,10 @@ def run_sweep(
 
 
 def _stored_shape(sweep: Sweep, name: str, array: jax.Array, primals: Arrays) -> tuple[Any, ...]:
-    """Returns an operand's shape in the call. It has a copy for each group, unless it is a
-    parameter that is shared along only the first and the last group axes, as the kernels allow.
+    """Returns the shape that an operand has in the custom call.
+
+    The kernels let groups share a parameter along the first and the last group axes. Any other
+    shared operand is broadcast, so that each group has a copy.
     """
     own = [axis for axis in range(group_rank(primals)) if array.shape[axis] != 1]
     between = slice(own[0], own[-1]) if own else slice(0)

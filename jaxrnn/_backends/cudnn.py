@@ -1,4 +1,4 @@
-"""NVIDIA's cuDNN, through `lib/vendor/cudnn`."""
+"""The back end for NVIDIA's cuDNN, which it calls through `lib/vendor/cudnn`."""
 
 import dataclasses
 import itertools
@@ -19,7 +19,8 @@ from jaxrnn._core.weights import Sizes
 from jaxrnn._ops.activation import primitive as activation
 from jaxrnn._ops.vendor.call import VendorCall
 
-# The widest H that SMALL_H takes, in inference and in training.
+# The widest H for which each persistent algorithm is tried. SMALL_H has one limit for inference and
+# one for training, which are PyTorch's.
 _SMALL_H = {"lstm": (192, 128), "gru": (192, 128), "tanh": (384, 256), "relu": (384, 256)}
 _PERSIST_STATIC_H = 1024
 
@@ -28,10 +29,11 @@ native.keep_batch_sharded(("jaxrnn_cudnn_activation_",))
 
 @dataclasses.dataclass(frozen=True)
 class Cudnn(Vendor):
-    """Where the GPU refuses a persistent algorithm, or rows are ragged, the handler takes STANDARD.
+    """Runs networks and activations on cuDNN, with one of its three RNN algorithms.
 
-    SMALL_H beats STANDARD wherever it runs, so it is the default. PERSIST_STATIC can be twenty
-    times as fast or ten times as slow, so it takes a trial.
+    In the timings in `docs/cudnn.md`, SMALL_H beats STANDARD wherever it runs, so it is the
+    default. PERSIST_STATIC can be many times faster or slower, so only a trial selects it. If the
+    GPU refuses a persistent algorithm, or the rows differ in length, the handler takes STANDARD.
     """
 
     name, title, platform = "cudnn", "cuDNN", "cuda"
@@ -41,8 +43,8 @@ class Cudnn(Vendor):
     saved: ClassVar = {"lstm": 5, "gru": 6, "tanh": 1, "relu": 1}
 
     algorithm: str = "small_h"
-    keeps_float16: bool = False  # which PERSIST_STATIC needs to be fast
-    strict: bool = False
+    keeps_float16: bool = False  # whether to compute in float16, where PERSIST_STATIC is fastest
+    strict: bool = False  # whether a refused algorithm is an error, as it must be in a trial
 
     @property
     def label(self) -> str:
@@ -58,7 +60,10 @@ class Cudnn(Vendor):
         return "it would round the state to float16 at every step" if self.keeps_float16 else None
 
     def candidates(self, case: Case, strict: bool = False) -> list[Self]:
-        """One that a GPU may refuse comes after those that it is more likely to run."""
+        """Returns a configuration for each algorithm that suits the case.
+
+        Those that a GPU is more likely to refuse come later.
+        """
         own = dataclasses.replace(self.configured(case), strict=strict)
         algorithms, hidden = ["standard"], case.sizes.hidden
         if not case.flags and _may_persist(case.sizes, case.dtype):
@@ -89,7 +94,7 @@ class Cudnn(Vendor):
         return 65_535 if sizes.layers * sizes.directions * batch * sizes.hidden < 2**31 else 0
 
     def reserve_bytes(self, cell: Cell, sizes: Sizes, x: Any) -> int:
-        """For cuDNN 9.19."""
+        """Returns a bound on the bytes that training saves, by the layout of cuDNN 9.19."""
         steps, batch, _ = x.shape
         passes, itemsize = sizes.layers * sizes.directions, np.dtype(x.dtype).itemsize
         values = passes * self.saved[cell.name] * sizes.hidden
@@ -103,9 +108,13 @@ class Cudnn(Vendor):
 
 
 def _may_persist(sizes: Sizes, dtype: np.dtype) -> bool:
+    """Returns whether a persistent algorithm could run: none takes float64 or a projection."""
     return dtype != np.float64 and sizes.output == sizes.hidden
 
 
 def _allows_tf32(precision: Any) -> bool:
-    """A named dot algorithm gets true float32, the nearest that cuDNN has to any of them."""
+    """Returns whether cuDNN may round the factors of its products to TF32.
+
+    A named dot algorithm gets true float32, which is the nearest that cuDNN has to any of them.
+    """
     return isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision

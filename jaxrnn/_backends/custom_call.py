@@ -1,4 +1,4 @@
-"""A kernel's custom call, for use while lowering."""
+"""Emits the custom call to one of our kernels, from a JAX function that is being lowered."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +15,12 @@ from jaxrnn._ops.primitive import new_primitive
 def custom_call(
     target: str, operands: Arrays, results: dict[str, Any], sharded: int | None, **attributes: Any
 ) -> list[jax.Array]:
-    """`results` holds types. XLA may shard the first `sharded` axes, alike in all buffers."""
+    """Calls the handler `target` on named buffers, and returns its results in order.
+
+    `results` holds the type of each result. The names reach the handler as the attributes
+    `operands` and `results`. XLA may shard the first `sharded` axes, alike in all buffers; with
+    None it may shard nothing.
+    """
     names = {"operands": " ".join(operands), "results": " ".join(results)}
     return positional_call(
         target, operands.values(), results.values(), sharded, **names, **attributes
@@ -30,7 +35,10 @@ def positional_call(
     /,
     **attributes: Any,
 ) -> list[jax.Array]:
-    """Its buffers have no names. An attribute that is a tuple becomes an array of integers."""
+    """Calls the handler `target` on unnamed buffers, and returns results of these `types`.
+
+    `sharded` is as in `custom_call`. An attribute that is a tuple becomes an array of integers.
+    """
     return _call_p.bind(*operands, target=target, types=tuple(types), sharded=sharded, **attributes)
 
 

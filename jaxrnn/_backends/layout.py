@@ -1,4 +1,7 @@
-"""A vendor's single weight vector: every matrix, transposed, and then every bias."""
+"""Converts between our layers and the single vector of weights that cuDNN or MIOpen takes.
+
+The vector holds every matrix, transposed, and then every bias.
+"""
 
 import dataclasses
 import itertools
@@ -16,13 +19,17 @@ _MATRICES, _BIASES = ("w_ih", "w_hh", "w_proj"), ("b_ih", "b_hh")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
-    # Puts one layer's matrices or biases in order: (directions, names) -> (direction, name), ...
+    """The order of the weights in one vendor's vector."""
+
+    # Given the directions and the names of a layer's matrices or biases, this yields each
+    # `(direction, name)` in the vendor's order.
     within_layer: Callable[[range, Sequence[str]], Iterable[tuple[int, str]]]
-    # Our gates in the vendor's order, by their number, where the two orders differ.
+    # For a cell with so many gates, the indices of our gates in the vendor's order. A cell that is
+    # not listed has the same order in both.
     gate_orders: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
     def pack(self, layers: Layers, gates: int, dtype: np.dtype) -> jax.Array:
-        """Absent biases become zeros."""
+        """Returns the vector for these layers. Absent biases become zeros."""
         parts = []
         shapes = self._shapes(sizes_of(layers, gates), gates)
         for (layer, direction, name), shape in shapes.items():
@@ -32,7 +39,7 @@ class Layout:
         return jnp.concatenate(parts)
 
     def unpack(self, flat: jax.Array, sizes: Sizes, gates: int) -> Layers:
-        """Layers with both biases."""
+        """Returns the layers that a vector holds, each with both biases."""
         shapes, order = self._shapes(sizes, gates), self.gate_orders.get(gates)
         inverse = order and tuple(map(order.index, range(gates)))
         ends = list(itertools.accumulate(map(math.prod, shapes.values())))
@@ -48,11 +55,11 @@ class Layout:
         )
 
     def count(self, sizes: Sizes, gates: int) -> int:
-        """The length of the vector."""
+        """Returns the length of the vector."""
         return sum(map(math.prod, self._shapes(sizes, gates).values()))
 
     def _shapes(self, sizes: Sizes, gates: int) -> dict[tuple[int, int, str], tuple[int, ...]]:
-        """The vector's parts in order, by layer, direction and name."""
+        """Returns the shape of each part of the vector, in order, by layer, direction and name."""
         rows = gates * sizes.hidden
 
         def shape(layer: int, name: str) -> tuple[int, ...]:
@@ -72,6 +79,7 @@ class Layout:
 
 
 def _reorder(part: jax.Array, order: Sequence[int] | None) -> jax.Array:
+    """Returns `part` with its gates' blocks, which lie along the first axis, in this order."""
     if order is None:
         return part
     blocks = jnp.split(part, len(order))

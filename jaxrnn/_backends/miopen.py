@@ -1,4 +1,7 @@
-"""AMD's MIOpen, through `lib/vendor/miopen`. Its source fixes the layout and the limits."""
+"""The back end for AMD's MIOpen, which it calls through `lib/vendor/miopen`.
+
+The layout of the weights and the limits on sizes are taken from MIOpen's source.
+"""
 
 from typing import Any, ClassVar
 
@@ -14,6 +17,8 @@ _MAX_ELEMENTS = 2**31 - 1  # MIOpen indexes with `int`
 
 
 class Miopen(Vendor):
+    """Runs networks of the standard cells on MIOpen."""
+
     name, title, platform = "miopen", "MIOpen", "rocm"
     # A layer holds both directions' input matrices, and then their recurrent ones. The gates are
     # i, f, o, g and z, r, n.
@@ -32,9 +37,10 @@ class Miopen(Vendor):
         return _MAX_ELEMENTS // (batch * max(self._saved_by_a_row(cell, sizes), sizes.input))
 
     def reserve_bytes(self, cell: Cell, sizes: Sizes, x: Any) -> int:
-        """For MIOpen 3.0 to 3.3."""
+        """Returns a bound on the bytes that training saves, by the layout of MIOpen 3.0 to 3.3."""
         steps, batch, _ = x.shape
         return steps * batch * self._saved_by_a_row(cell, sizes) * np.dtype(x.dtype).itemsize
 
     def _saved_by_a_row(self, cell: Cell, sizes: Sizes) -> int:
+        """Returns how many numbers training saves for one row at one step."""
         return sizes.layers * sizes.directions * self.saved[cell.name] * sizes.hidden

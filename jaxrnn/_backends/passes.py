@@ -1,4 +1,9 @@
-"""What our own back ends share: a stack as passes over time, each of them a sweep."""
+"""The base class of our own back ends, which runs a stack of layers one pass at a time.
+
+A pass is one direction of one layer, over all steps. By default it binds the sweep primitive
+(`_ops/sweep`), which each back end lowers in its own way. A pass learns of lengths, masks and
+resets through its flags (`_core/flags.py`).
+"""
 
 import functools
 import operator
@@ -19,7 +24,7 @@ from jaxrnn._ops.sweep.primitive import MATRICES, Sweep
 
 
 class Pass(NamedTuple):
-    """One direction of one layer. It gives the carried `h` of each step, and the state."""
+    """The weights and inputs of one direction of one layer."""
 
     weights: Weights
     x: jax.Array
@@ -29,11 +34,17 @@ class Pass(NamedTuple):
 
 
 def takes_sweeps(stack: Stack) -> bool:
-    """On every back end. Variants and gains have none, and one step may do without."""
+    """Returns whether every back end runs this stack with the sweep primitive.
+
+    It is False for cell variants, recurrent dropout and single steps, which some back ends run as a
+    scan of the cell's formula.
+    """
     return not variants(stack.cell, stack.layers) and stack.gains is None and stack.x.shape[0] != 1
 
 
 class SweepBackend(Backend):
+    """A back end that runs networks with the sweep primitive, and cells with the step primitive."""
+
     operations: ClassVar[tuple[str, ...]] = ("network", "cell")
 
     def run_network(self, choice: Choice, stack: Stack) -> Results:
@@ -46,13 +57,17 @@ class SweepBackend(Backend):
             return array if steps is None else jnp.where(steps[..., None], array, 0)
 
         def joined(sequences: list[jax.Array], steps: jax.Array | None) -> jax.Array:
-            """In the user's order of axes, so that XLA cancels every transposition."""
+            """Joins the directions' outputs, with zeros wherever `steps` is False.
+
+            It works in the user's order of axes, so that XLA cancels every transposition.
+            """
             swap = functools.partial(jax.tree.map, lambda a: a.swapaxes(0, int(stack.batch_major)))
             return swap(zero_unless(swap(steps), jnp.concatenate(swap(sequences), axis=-1)))
 
         finals: list[State] = []
         outputs = [y]
-        # NaN padding would reach the gradient of w_ih. A sweep sees to that when it is derived.
+        # NaN in the padding would reach the gradient of w_ih, so it is zeroed first. The sweep
+        # primitive does that itself, and only when it is differentiated.
         for layer in layers:
             y = joined(outputs, None if takes_sweeps(stack) else real)
             passes = []
@@ -81,12 +96,17 @@ class SweepBackend(Backend):
     def run_both_directions(
         self, choice: Choice, stack: Stack, onward: Pass, backward: Pass
     ) -> list[Results]:
+        """Returns the results of a bidirectional layer's forward pass and of its backward pass."""
         return [
             self.run_pass(choice, stack, False, onward),
             self.run_pass(choice, stack, True, backward),
         ]
 
     def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
+        """Returns the carried `h` of every step, and the final state, for one pass.
+
+        With `stack.all_states` the state is that after every step.
+        """
         cell, weights = stack.cell, given.weights
         biases = (cell.sums[0], weights.b_ih), (cell.sums[-1], weights.b_hh)
         primals = add(*({f"b_{name}": bias} for name, bias in biases if bias is not None))
@@ -120,7 +140,10 @@ class SweepBackend(Backend):
 
 
 def _narrow_matrices(stack: Stack) -> tuple[str, ...]:
-    """Those that every pass of a float32 sweep has from bfloat16, unchanged."""
+    """Returns the names of the matrices that every pass has only widened from bfloat16.
+
+    A kernel can then read the bfloat16 originals, and lose nothing.
+    """
     if stack.gains is not None or widened_type(stack.dtype) != jnp.float32:
         return ()
 

@@ -1,4 +1,4 @@
-"""Pure JAX, which serves every call on every platform."""
+"""The back end in pure JAX, which serves every call on every platform."""
 
 import dataclasses
 import functools
@@ -26,13 +26,18 @@ from jaxrnn._ops.sweep.primitive import Sweep
 
 @dataclasses.dataclass(frozen=True)
 class Reference(SweepBackend):
+    """Lowers each of our primitives as ordinary JAX operations, with `lax.scan` for the loops."""
+
     name, platform = "reference", None
     operations = ("network", "cell", "activation", "loop")
 
-    # Each step of a loop on a GPU costs a launch. Unrolling saves some, but is slow to compile.
+    # How many steps of a loop are unrolled on a GPU, where each iteration costs a launch. More
+    # would be slow to compile. The value is an estimate: no benchmark of this package has run on a
+    # GPU.
     gpu_unroll: int = 8
 
     def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
+        """Runs one pass as a sweep, or else as a loop over the cell's own formula."""
         if takes_sweeps(stack):
             return super().run_pass(choice, stack, reverse, given)
         if choice.named or stack.x.shape[0] == 1:
@@ -60,7 +65,10 @@ class Reference(SweepBackend):
         return sweep.lower_as(whole, context, *operands)
 
     def lower_loop(self, loop: Loop, platform: str | None, context: Any, *operands: Any) -> Any:
-        """On a CPU, moving the products out of XLA's loop loses as often as it gains."""
+        """Lowers a fused loop as a scan, with its large products moved out unless on a CPU.
+
+        On a CPU, moving them out of XLA's loop loses as often as it gains.
+        """
         run = loop.as_scan
         if platform != "cpu":
             if loop.unroll == 1 and not jax.export.is_symbolic_dim(loop.length):

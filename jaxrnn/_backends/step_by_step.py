@@ -1,4 +1,8 @@
-"""A pass as a scan of the cell's own step, for what has no sweeps: variants, gains and one step."""
+"""Runs one direction of one layer as a scan of the cell's own formula.
+
+This serves what the sweep primitive does not: cell variants, recurrent dropout and single steps.
+JAX differentiates the scan itself.
+"""
 
 import functools
 
@@ -19,6 +23,7 @@ from jaxrnn._ops.loop.normalising import normalised
 
 
 def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
+    """Returns every step's `h` and the final state, from a plain `lax.scan`."""
     cell, (weights, x, first, flags, gains) = stack.cell, vary_alike(given)
     dot = functools.partial(jnp.matmul, precision=stack.precision)
 
@@ -35,7 +40,10 @@ def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
 
 
 def as_loop(choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
-    """Runs that scan as `fuse` would."""
+    """Returns the results of `as_scan`, with its scan replaced by the loop primitive.
+
+    That is what `fuse` does to a user's scan, and it lets a CPU run the step on the general kernel.
+    """
     run = functools.partial(as_scan, stack, reverse, given)
     closed, shapes = jax.make_jaxpr(run, return_shape=True)()
     traced = graph.read(closed)
@@ -50,7 +58,10 @@ def as_loop(choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results
 
 
 def beyond_general_kernel(case: Case) -> str | None:
-    """What the kernel lacks for a network's activations, if anything."""
+    """Returns why the general kernel cannot run this cell variant, or None if it can.
+
+    The general kernel is the CPU's interpreter for the step of any fused loop.
+    """
     if jax.export.is_symbolic_dim(case.sizes.hidden):
         return "the general kernel needs a fixed H"
     if not isinstance(case.precision, tuple | None):

@@ -1,6 +1,8 @@
-"""What the vendors' back ends share: from a stack to calls that a library gets right.
+"""The base class of the back ends for cuDNN and MIOpen, the vendors' libraries.
 
-All of it is plain JAX around those calls.
+It turns a stack of layers into calls that such a library gets right: one for each device, reading
+forwards, over a bounded number of steps, and with no empty row. All of that is plain JAX around the
+vendor primitive (`_ops/vendor`).
 """
 
 import abc
@@ -26,42 +28,51 @@ from jaxrnn._core.weights import Sizes
 from jaxrnn._ops.vendor.call import VendorCall
 from jaxrnn._ops.vendor.primitive import bind
 
-# None if every row is full, a NumPy array if known while tracing, and otherwise a traced array.
+# The lengths are None if every row is full, a NumPy array if they are known while tracing, and
+# otherwise a traced array.
 Lengths = Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Vendor(Backend):
+    """A back end that gives whole stacks of layers to a GPU maker's library."""
+
     operations: ClassVar[tuple[str, ...]] = ("network",)
     needs_trial = is_vendor = True
     title: ClassVar[str]  # for messages
     layout: ClassVar[Layout]
-    # For each cell that the library has, the values that training saves for a unit and a step.
+    # For each cell that the library has, how many values training saves for each unit and step.
     saved: ClassVar[dict[str, int]]
 
-    known_lengths: tuple[int, ...] | None = None
+    known_lengths: tuple[int, ...] | None = (
+        None  # the lengths, if they are constants of the program
+    )
 
     @abc.abstractmethod
     def max_steps(self, cell: Cell, sizes: Sizes, batch: int) -> int:
-        """The most steps that one call takes; 0 if it cannot take even one."""
+        """Returns the most steps that one call can take, or 0 if it cannot take even one."""
 
     @abc.abstractmethod
     def reserve_bytes(self, cell: Cell, sizes: Sizes, x: Any) -> int:
-        """A bound on what training saves, from shapes alone, so that lowering needs no GPU.
+        """Returns a bound on the size of the reserve, in which training saves its residuals.
 
-        Should a release ask for more, the backward handler runs the forward call again.
+        It follows from shapes alone, so that lowering needs no GPU. If a release of the library
+        asks for more, the backward handler runs the forward call again.
         """
 
     def attributes(self, call: VendorCall, dtype: np.dtype, training: bool) -> dict[str, Any]:
-        """The custom calls' attributes that are this vendor's own."""
+        """Returns the custom calls' attributes that are this vendor's own."""
         return {}
 
     def compute_type(self, stack: Stack) -> np.dtype:
-        """A library rounds the state to the call's type, so 16-bit networks run in float32."""
+        """Returns the type in which the library computes: float32 for a 16-bit network.
+
+        In 16 bits the library would round the state at every step.
+        """
         return widened_type(stack.dtype)
 
     def lacking(self, cell: Cell, variants: Sequence[str], sizes: Sizes) -> list[str]:
-        """What a network has and the library does not."""
+        """Returns the names of the network's features that the library does not have."""
         return [*variants] if cell.name in self.saved else [f"{cell.name} cell"]
 
     def unavailable(self) -> str | None:
@@ -88,7 +99,7 @@ class Vendor(Backend):
         return None
 
     def configured(self, case: Case) -> Self:
-        """Keeps the lengths, if they are constants of a program that the user is tracing.
+        """Returns this back end with the call's lengths, if they are constants of a traced program.
 
         The library wants them on the host, and constants get there without a stream sync. An eager
         call keeps them as an operand, or each new value would compile again.
@@ -100,7 +111,7 @@ class Vendor(Backend):
         return dataclasses.replace(self, known_lengths=tuple(values.ravel().tolist()))
 
     def run_network(self, choice: Choice, stack: Stack) -> Results:
-        """On a mesh XLA would gather the batch, so each shard runs by itself."""
+        """Runs the stack, under `shard_map` on a mesh, where XLA would gather the batch."""
         mesh = jax.sharding.get_abstract_mesh()
         mesh = jax.typeof(stack.x).sharding.mesh if mesh.empty else mesh
         if not (axes := _batch_axes(stack, mesh)):
@@ -121,6 +132,10 @@ class Vendor(Backend):
     def _on_one_device(
         self, choice: Choice, known: tuple[int, ...] | None, stack: Stack
     ) -> Results:
+        """Runs the stack on one device's rows.
+
+        `known` holds their lengths, if those are constants.
+        """
         lengths: Lengths = stack.lengths
         if known is not None:
             lengths = _unless_full(np.array(known, np.int32), len(stack.x))
@@ -147,7 +162,10 @@ class Vendor(Backend):
         return x, tuple(jnp.concatenate(parts) for parts in zip(*finals, strict=True))
 
     def _in_reading_order(self, choice: Choice, stack: Stack, lengths: Lengths) -> Results:
-        """A library reads one direction only forwards, and only so many steps in a call."""
+        """Runs the stack in chunks of steps, and reverses each row first if it reads backwards.
+
+        A library reads a single direction only forwards, and takes only so many steps in a call.
+        """
         call = VendorCall(choice, stack.cell, stack.sizes, stack.precision)
         max_steps = call.max_steps(stack.x.shape[1])
         w = self.layout.pack(stack.layers, stack.cell.gates, stack.x.dtype)
@@ -163,7 +181,10 @@ class Vendor(Backend):
 
 
 def _batch_axes(stack: Stack, mesh: Any) -> tuple[str, ...]:
-    """Automatic axes do not say how the batch is sharded, so it takes all that divide it."""
+    """Returns the mesh axes over which to split the batch.
+
+    Automatic axes do not say how the batch is sharded, so it takes all of those that divide it.
+    """
     axes = stack.batch_axes
     if axes is None:
         axes = ()
@@ -174,15 +195,18 @@ def _batch_axes(stack: Stack, mesh: Any) -> tuple[str, ...]:
 
 
 def _unless_full(lengths: Lengths, steps: int) -> Lengths:
+    """Returns the lengths, or None if every row is known to have all the steps."""
     return None if isinstance(lengths, np.ndarray) and (lengths == steps).all() else lengths
 
 
 def _run_ragged(
     call: VendorCall, w: jax.Array, x: jax.Array, state: State, lengths: Lengths
 ) -> Results:
-    """Libraries lose the state of an empty row, so it takes one step on zeros that nobody reads.
+    """Calls the library once, on rows that may differ in length.
 
-    The selects repair the gradients too, and keep NaN in the padding away from the library.
+    The libraries lose the state of an empty row. Such a row therefore takes one step on zeros, and
+    then gets its own state back. The same selects make its gradients right, and keep NaN in the
+    padding away from the library.
     """
     if lengths is None:
         y, *final = bind(w, x, *state, call=call, kind="infer")

@@ -1,4 +1,4 @@
-"""A check's work in its child process: runs one launch of our CUDA kernels, beside the CPU's.
+"""Checks one launch of our CUDA kernels against the CPU kernels. It runs in a child process.
 
 The launch is the one that the user's program will make, on other data and over fewer steps. Random
 sequences exercise the exchange between blocks and every argument that a call may vary. In 16 bits
@@ -28,7 +28,7 @@ from jaxrnn._ops.sweep.primitive import SEQUENCES, Sweep
 
 HostArrays = dict[str, np.ndarray]
 
-# Nothing here is timed.
+# Nothing here is timed, so autotuning would only make compiling slower.
 _COMPILER_OPTIONS: Any = {"xla_gpu_autotune_level": 0}
 _ROUNDINGS = {"bf16": "bfloat16", "f16": "float16", "tf32": "tf32", "f32": "float32"}
 # The data are of order 1. An array that is far smaller is a sum that happened to cancel.
@@ -36,19 +36,19 @@ _LEAST_SCALE = 0.25
 
 
 class _Program(NamedTuple):
-    """A function for the GPU, and the arguments to try it on, each with their right answer."""
+    """A function for the GPU, and sets of arguments to try it on, each with its right answer."""
 
     function: Callable[..., Any]
     problems: list[tuple[tuple[Any, ...], Any]]
 
 
 class _Arguments(NamedTuple):
-    """What may differ between two calls that lead to the same launch of a sweep."""
+    """The settings that may differ between two calls that lead to the same launch of a sweep."""
 
     steps: int
-    empty_rows: int  # of the last tile
+    empty_rows: int  # how many rows of the last tile are unused
     reverse: bool
-    ends: str  # of the states h and c, those that enter and leave at the ends of the sequence
+    ends: str  # which of the states h and c enter and leave at the ends of the sequence
     biases: str | None  # whether each group has its "own", or they are "shared", or absent
 
 
@@ -75,6 +75,7 @@ def prepare(launch: SweepLaunch | StepLaunch) -> Attempt:
 
 
 def _judge(launch: Any, programs: list[_Program], tolerance: float, watchdog: Watchdog) -> Verdict:
+    """Runs each program twice on each problem, and returns the first failure or the worst error."""
     worst = 0.0
     for function, problems in programs:
         # Donating the arguments lets a step write over them, as it may in a user's program.
@@ -117,7 +118,10 @@ class _SweepData:
         self.rows = launch.tiles * TILE_ROWS - arguments.empty_rows
 
         def ends(suffix: str, others: tuple[str, ...]) -> tuple[str, ...]:
-            """A call has at least one input and one result."""
+            """Returns the names of the states at one end.
+
+            A call needs some input and some result.
+            """
             kept = [state for state in cell.states if state in arguments.ends]
             return tuple(state + suffix for state in kept or ([] if others else cell.states))
 
@@ -131,6 +135,7 @@ class _SweepData:
         self._residuals = jax.jit(self._forward)
 
     def shape_of(self, name: str) -> tuple[int, ...]:
+        """Returns the shape of the named array in this call."""
         hidden, steps = self.launch.hidden, self.arguments.steps
         columns = self.launch.cell.gates * hidden
         if name in ("w_hh", "w_ih"):
@@ -162,9 +167,11 @@ class _SweepData:
         return {n: a for n, a in primals.items() if n not in ("z", *self.biases)} | saved
 
     def problem(self, primals: HostArrays, linear: HostArrays) -> tuple[tuple[Any, ...], Any]:
+        """Returns these arguments with their right answer, which the CPU computes."""
         return (primals, linear), comparison.on_cpu(self._on_cpu, primals, linear)
 
     def on_gpu(self, primals: Any, linear: Any) -> Any:
+        """Returns the results of the launch that is being checked."""
         inputs = linear or {n: primals[n] for n in primals if n in ("z", "h0", "c0", *self.biases)}
         return cuda_calls.run_sweep(self.sweep, self.launch.format, primals, inputs, self.results)
 
@@ -177,6 +184,7 @@ class _SweepData:
 
 
 def _random_sweep(launch: SweepLaunch, arguments: _Arguments, rng: np.random.Generator) -> _Program:
+    """Returns a sweep over random sequences, with random flags if the launch has any."""
     data = _SweepData(launch, arguments)
     primals = data.primals(functools.partial(_draw, rng))
     # A power of two near 1/√H keeps the weights exact, and the state from magnifying errors.
@@ -193,6 +201,7 @@ def _random_sweep(launch: SweepLaunch, arguments: _Arguments, rng: np.random.Gen
 
 
 def _one_hot_sweeps(launch: SweepLaunch, rng: np.random.Generator) -> _Program:
+    """Returns single steps from one-hot states, enough of them to reach every hidden unit."""
     data = _SweepData(launch, _ONE_HOT_RUN)
     # With these values no gate is saturated, and no slope is near zero.
     primals = data.primals(lambda shape: _draw(rng, shape, 0.25, 0.5))

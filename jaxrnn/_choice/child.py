@@ -54,6 +54,7 @@ class Watchdog:
 
     It counts its own ticks rather than reading a clock, so that a process which was suspended, or
     a machine which slept, does not seem to have hung.
+    # This is how often the watching thread wakes.
     """
 
     _TICK_SECONDS = 0.25
@@ -76,6 +77,7 @@ class Watchdog:
             self._run = None
 
     def _keep_watch(self) -> None:
+        """Reports `Hung` once a single watched run has lasted for the whole limit."""
         seen, ticks = None, 0
         while ticks * self._TICK_SECONDS < self._seconds:
             time.sleep(self._TICK_SECONDS)
@@ -90,10 +92,12 @@ def _launch_count() -> int:
     return 0 if native.module is None else native.module.cuda_launch_count()
 
 
+# An attempt does the work for one item, and runs its programs under the watchdog.
 Attempt = Callable[[Watchdog], Any]
 
 
 def main(connection: "Connection") -> None:
+    """Receives the work from the parent, and sends back the outcome of each item in turn."""
     prepare, items, platform, hang_seconds, lifetime = connection.recv()
     signal.alarm(math.ceil(lifetime))  # in case the parent dies while a kernel hangs
     # The user's environment may have made JAX or Python stricter. That must not fail a candidate.

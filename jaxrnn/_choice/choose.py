@@ -1,4 +1,8 @@
-"""The one choice of back end. A call runs its answer, and `explain` prints it."""
+"""Chooses the back end for a call, and keeps the reasons for `explain` to print.
+
+A back end that the user named is taken if it supports the call. Otherwise the call gets the fastest
+one for its device. On a GPU that is the winner of a trial (`trial.py`), or the reference.
+"""
 
 import dataclasses
 from typing import Any
@@ -10,8 +14,10 @@ from jaxrnn._core.backend import Backend, Case, Choice
 from jaxrnn._core.devices import device_of, platform_of
 from jaxrnn._core.errors import UnsupportedError
 
-# Timings of a sequence say nothing of fewer steps, where there is little to gain.
+# A call with fewer steps than this has no trial. The timings of a long sequence say nothing of it,
+# and there is little to gain. The value is an estimate.
 _FEWEST_STEPS = 8
+# The cache of choices is emptied when it holds this many.
 _SETTLED_CASES = 1024
 
 settled: dict[Any, "Explanation"] = {}
@@ -37,7 +43,11 @@ class Explanation:
 
 
 def choose(case: Case, arrays: Any, name: Any = None, may_trial: bool = True) -> Explanation:
-    """`name` is the call's `implementation`. The arrays tell which device the call is for."""
+    """Returns the choice of back end for a call, with the reasons for it.
+
+    `arrays` tell which device the call is for, and `name` is its `implementation` argument. Without
+    `may_trial`, only the trials that have already run count.
+    """
     name, device = settings.meant(name, case.operation), device_of(arrays)
     key = case, device, name, settings.exporting.value
     if (explanation := settled.get(key)) is None:
@@ -55,6 +65,7 @@ def choose(case: Case, arrays: Any, name: Any = None, may_trial: bool = True) ->
 
 
 def _choose(case: Case, device: Any, name: str | None, may_trial: bool) -> Explanation:
+    """Chooses without the cache. Raises `UnsupportedError` if a named back end cannot serve."""
     offered = {n: b for n, b in BACKENDS.items() if case.operation in b.operations}
     if name is None:
         return _fastest(case, device, offered, may_trial)
@@ -75,6 +86,7 @@ def _choose(case: Case, device: Any, name: str | None, may_trial: bool) -> Expla
 
 
 def explain(case: Case, arrays: Any, name: Any = None) -> Explanation:
+    """Returns the choice without running a trial. Raises if it could not run on this device."""
     explanation = choose(case, arrays, name, may_trial=False)
     if reason := misplaced(explanation.choice.best, explanation.platform):
         raise UnsupportedError.naming(explanation.implementation, reason)
@@ -82,12 +94,18 @@ def explain(case: Case, arrays: Any, name: Any = None) -> Explanation:
 
 
 def misplaced(backend: Backend, platform: str) -> str | None:
+    """Returns why the back end cannot run on this platform, or None if it can."""
     if backend.platform in (None, platform):
         return None
     return f"it needs platform {backend.platform}, not {platform}"
 
 
 def _fastest(case: Case, device: Any, offered: dict[str, Backend], may_trial: bool) -> Explanation:
+    """Returns the choice for `implementation=None`, among the back ends that are `offered`.
+
+    The winners of a trial come first, then the platform's other back ends, and then the reference.
+    Those for other platforms follow, in case the program is lowered for one of them.
+    """
     platform = platform_of(device)
     reasons: dict[str, str] = {}
     here, elsewhere, on_trial, broken = [], [], [], []
@@ -130,6 +148,7 @@ def _fastest(case: Case, device: Any, offered: dict[str, Backend], may_trial: bo
 
 
 def _why_no_trial(case: Case) -> str | None:
+    """Returns why the case should have no trial, or None if it may have one."""
     if settings.exporting.value or case.is_symbolic:
         return "no trial speaks for the GPU that will run an exported program"
     if 0 in (case.batch, case.sizes.hidden):

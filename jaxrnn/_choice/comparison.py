@@ -1,4 +1,4 @@
-"""Where the right answers of trials and checks come from, and how results are held against them."""
+"""Computes the right answers for trials and checks on the CPU, and compares a GPU's with them."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,9 @@
-"""When trials and checks run during a user's call. Nothing here may fail that call."""
+"""Runs a trial or a check during a user's call, the first time that one is needed.
+
+A trial finds the fastest back end for a coarse case, which stands for all calls of similar size
+(`trial.py`). A check tests one launch of our kernels (`checks.py`). A record holds the verdicts of
+both. Nothing here may fail the user's call: whatever goes wrong, it runs on the reference.
+"""
 
 import dataclasses
 import logging
@@ -29,14 +34,14 @@ _logger = logging.getLogger("jaxrnn")
 class _Memory:
     """What this process has learnt. A coarse case and a device are the key of most of it."""
 
-    # A record; why a trial gave none; or None after a look on disk.
+    # Each value is a record, the reason why a trial gave none, or None if none was found on disk.
     known: dict[Any, Record | str | None] = dataclasses.field(default_factory=dict)
-    # Why checks came to no end. No more of that case's are tried.
+    # The reason why a case's checks were inconclusive. No more of them are tried.
     unchecked: dict[Any, str] = dataclasses.field(default_factory=dict)
     # The answers of `Examiner.vendor_for`.
     vendors: dict[Any, Backend | None] = dataclasses.field(default_factory=dict)
     warned: set[str] = dataclasses.field(default_factory=set)
-    seconds: float = 0.0
+    seconds: float = 0.0  # the time spent on trials and checks so far
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 
@@ -77,13 +82,13 @@ def record_for(case: Case, device: Any, may_trial: bool) -> tuple[Record | None,
 
 @dataclasses.dataclass(frozen=True)
 class Examiner:
-    """Answers the lowerings of calls that were chosen by this coarse case's record."""
+    """The `Examiner` for the calls whose back end was chosen by this coarse case's record."""
 
     case: Case
     device: Any
 
     def passes(self, backend: Backend, launches: Iterable[Any]) -> bool:
-        """Returns whether all the launches have passed, after checking those that are new."""
+        """Returns the launches that still need a check: none, if the back end has failed."""
         name, launches = (self.case, self.device), list(dict.fromkeys(launches))
 
         def lacking(record: Record) -> list[Any]:
@@ -130,6 +135,7 @@ class Examiner:
         return memory.vendors[name]
 
     def _choose_vendor(self, choice: Choice, batch: int) -> Backend | None:
+        """Decides for `vendor_for`, from the trial of the real batch."""
         case = dataclasses.replace(self.case, batch=batch)
         record, _ = record_for(case, self.device, may_trial=not choice.named)
         if choice.named:
@@ -157,6 +163,7 @@ def _warn_of_faults(case: Case, record: Record) -> None:
 
 
 def _run_unless_stored(trial: Trial, stored: Record | None) -> Record:
+    """Returns the stored record, or runs the trial if there is none."""
     if stored is not None:  # another process has run this trial meanwhile
         return stored
     # At this level it shows by default, and tells the user what the wait is for.
@@ -188,6 +195,7 @@ def _in_turn(trial: Trial, work: Callable[[Trial, Record | None], Record]) -> Re
 
 
 def _forbidden() -> str | None:
+    """Returns why this process may run no trial or check, or None if it may."""
     if os.environ.get("JAXRNN_TUNE") == "0":
         return _NO_TUNING
     if jax.process_count() > 1:

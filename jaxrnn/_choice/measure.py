@@ -1,4 +1,4 @@
-"""A trial's work in its child process: holds each candidate against the CPU, and times it."""
+"""Compares each candidate back end with the CPU, and times it. It runs in a trial's child."""
 
 import dataclasses
 import functools
@@ -40,6 +40,7 @@ def prepare(case: Case, candidate: Backend) -> Attempt:
 
 @functools.cache
 def _data_and_answers(case: Case) -> tuple[Any, list[Any]]:
+    """Returns the case's data on the device, and each job's right answer, from the CPU."""
     primals, flags = data = random_data(case)
     wide = widened_type(case.dtype)
     exact = dataclasses.replace(case, dtype=wide, precision=check_precision("highest"))
@@ -51,6 +52,7 @@ def _data_and_answers(case: Case) -> tuple[Any, list[Any]]:
 def _judge(
     case: Case, candidate: Backend, data: Any, answers: list[Any], watchdog: Watchdog
 ) -> Verdict:
+    """Compiles, times and compares the candidate's two jobs, and returns its verdict."""
     # Naming the reference would give a cell's `custom_vjp`, which is not what None runs.
     choice = Choice((candidate, REFERENCE), named=candidate.platform is not None)
     lowered = [jax.jit(job).lower(*data) for job in jobs_of(case, choice)]
@@ -107,7 +109,10 @@ def jobs_of(case: Case, choice: Choice) -> list[Any]:
 
 
 def _score(tree: Any) -> jax.Array:
-    """A loss with curvature, in which neighbours count differently. It keeps float16 in range."""
+    """Returns a loss that has curvature, and in which neighbouring elements count differently.
+
+    Its gradient is small enough for float16.
+    """
 
     def score(array: jax.Array) -> jax.Array:
         wide = widened_type(array.dtype)
@@ -118,7 +123,10 @@ def _score(tree: Any) -> jax.Array:
 
 
 def _cell_in_a_loop(choice: Choice, cell: Cell, gains: Any, x: Any, state: Any) -> Any:
-    """Elementwise gains stand in for the product with `w_hh`, which is no part of a cell."""
+    """Scans a single-step cell over `x`, as a user's own loop would.
+
+    An elementwise product with `scales` stands in for that with `w_hh`, which is no part of a cell.
+    """
 
     def step(state: Any, from_x: jax.Array) -> tuple[Any, jax.Array]:
         sums = add({cell.sums[0]: from_x}, {cell.sums[-1]: jnp.tile(state[0], cell.gates) * gains})
@@ -129,7 +137,7 @@ def _cell_in_a_loop(choice: Choice, cell: Cell, gains: Any, x: Any, state: Any) 
 
 
 def random_data(case: Case) -> tuple[Any, dict[str, np.ndarray]]:
-    """The weights, `x` and the state, which are differentiated; and the flags."""
+    """Returns random `(weights, x, state)`, and a dict of any lengths, mask and resets."""
     rng, cell, sizes = np.random.default_rng(0), case.cell, case.sizes
     steps, batch, columns = case.steps, case.batch, cell.gates * sizes.hidden
 

@@ -1,4 +1,8 @@
-"""What a trial found, and where that is kept: one small JSON file for each case."""
+"""Stores and loads records, which say what trials and checks found on a model of GPU.
+
+A trial times and tests the candidate back ends for one case, and a check tests one launch of our
+kernels. Each case has one small JSON file, whose name is a hash of all that the verdicts depend on.
+"""
 
 import contextlib
 import dataclasses
@@ -20,14 +24,15 @@ from jaxrnn._core import native
 from jaxrnn._core.backend import Backend, Case
 
 _PACKAGE = Path(__file__).parents[1]
-# The Python that decides what a GPU is given to run, and what counts as passing.
+# These files decide what a GPU is given to run, and what counts as passing. A change to any of them
+# voids the records.
 _HASHED = (
     *(f"_backends/{name}.py" for name in ("cuda", "cuda_calls", "cudnn", "layout", "miopen")),
     *(f"_choice/{name}.py" for name in ("checks", "comparison", "measure")),
     "_backends/vendor.py",
     "_ops/vendor/call.py",
 )
-# Written by real runs of `.ci/gpu`, and never by hand.
+# The records that ship with the package are written by real runs of `.ci/gpu`, never by hand.
 SHIPPED = Path(__file__).with_name("shipped")
 
 Key = dict[str, str]
@@ -35,10 +40,10 @@ Key = dict[str, str]
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """How a candidate did in a trial, or a kernel in its check. Only the first has times."""
+    """How a candidate did in a trial, or a kernel in its check. Only a trial measures times."""
 
-    failure: str = ""  # continues "it ..."
-    refused: bool = False  # the failure is a library's own clean no, and so no fault
+    failure: str = ""  # empty if it passed; otherwise it continues the words "it ..."
+    refused: bool = False  # whether the failure is a library's clean refusal, and so no fault
     error: float | None = None  # the worst array's, relative to its largest element
     infer: float = 0.0  # in seconds, as is the next
     train: float = 0.0
@@ -49,14 +54,19 @@ class Verdict:
 
     @property
     def seconds(self) -> float:
-        """Tracing cannot tell whether a call will be differentiated, so both times count alike."""
+        """The geometric mean of the two times, by which candidates are ranked.
+
+        Tracing cannot tell whether a call will be differentiated, so both count alike.
+        """
         return math.sqrt(self.infer * self.train)
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
+    """The verdicts of one case's trial, and the launches that have passed a check since."""
+
     key: Key
-    verdicts: dict[str, Verdict]  # by label
+    verdicts: dict[str, Verdict]  # by the candidate's `Backend.label`
     # The error of each launch of our kernels that has passed its check, by its description.
     checked: dict[str, float] = dataclasses.field(default_factory=dict)
 
@@ -72,7 +82,7 @@ class Record:
             raise ValueError("a verdict needs a failure, or an error and times")
 
     def ranked(self, candidates: Iterable[Backend]) -> list[Backend]:
-        """Those that passed, fastest first."""
+        """Returns the candidates that passed, fastest first."""
         tried = (one for one in candidates if one.label in self.verdicts)
         passed = (one for one in tried if not self.verdicts[one.label].failure)
         return sorted(passed, key=lambda one: self.verdicts[one.label].seconds)
@@ -94,7 +104,7 @@ class Record:
 
 
 def describe(case: Case) -> str:
-    """A trial's case, whose batch stands for those up to that size."""
+    """Returns a trial's case in words. "B~32" stands for the batches of up to 32 rows."""
     sizes, precision = case.sizes, case.precision
     parts = [f"{case.cell.name} {case.operation}", f"H={sizes.hidden}"]
     parts += [f"P={sizes.output}"] * ("w_proj" in case.variants)
@@ -121,7 +131,10 @@ def key_of(case: Case, device: Any, candidates: Iterable[Backend]) -> Key:
 
 
 def folder(chosen_only: bool = False) -> Path | None:
-    """With `chosen_only`, one that the user has named."""
+    """Returns the folder for the user's records, or None if there is none.
+
+    With `chosen_only`, only a folder that `JAXRNN_CACHE_DIR` names counts.
+    """
     if chosen := os.environ.get("JAXRNN_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -129,7 +142,10 @@ def folder(chosen_only: bool = False) -> Path | None:
 
 
 def load(key: Key, labels: Iterable[str], own: Path | None) -> Record | None:
-    """From the user's own folder, or else a shipped one. An unreadable record counts as none."""
+    """Returns the record for `key` from the folder `own`, or else a shipped one, or else None.
+
+    A record that is unreadable, or lacks a verdict for one of the `labels`, counts as none.
+    """
     for place in filter(None, (own, SHIPPED)):
         with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
             stored = json.loads(_path(place, key).read_bytes())
@@ -140,7 +156,7 @@ def load(key: Key, labels: Iterable[str], own: Path | None) -> Record | None:
 
 
 def store(record: Record, place: Path | None) -> bool:
-    """Atomically. False if there is no writable folder."""
+    """Writes the record into a folder atomically, and returns whether that was possible."""
     if place is None:
         return False
     partial = place / f"{uuid.uuid4().hex}.partial"
@@ -157,7 +173,10 @@ def store(record: Record, place: Path | None) -> bool:
 
 @contextlib.contextmanager
 def taking_turns(place: Path | None, patience: float) -> Iterator[None]:
-    """Trials that run at once spoil each other's times. One that cannot lock goes ahead."""
+    """Holds the folder's lock, since trials that run at once spoil each other's times.
+
+    It goes ahead without the lock after `patience` seconds, or if the folder cannot be locked.
+    """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             if place is not None:

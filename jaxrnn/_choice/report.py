@@ -1,4 +1,4 @@
-"""The part of the report of `python -m jaxrnn` for which a process must open the devices."""
+"""Reports on the devices for `python -m jaxrnn`. The process that calls this opens them."""
 
 import jax
 

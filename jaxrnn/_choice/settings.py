@@ -1,4 +1,4 @@
-"""What the user has said about the choice, apart from a call's own `implementation`."""
+"""The settings that bear on the choice of back end, apart from a call's own `implementation`."""
 
 import contextlib
 import os
@@ -9,10 +9,11 @@ import jax
 
 from jaxrnn._backends import BACKENDS
 
-# All are part of `jit`'s key. The first holds a one-tuple inside `default_implementation`.
+# All of these are part of `jit`'s cache key. Inside `default_implementation`, `_default` holds a
+# one-tuple, which tells a name of None from no setting.
 _default = jax.make_user_context(None)
-exporting = jax.make_user_context(False)
-is_fusing = jax.make_user_context(False)
+exporting = jax.make_user_context(False)  # True inside `jaxrnn.export`
+is_fusing = jax.make_user_context(False)  # True inside `jaxrnn.fusing`
 notes = jax.make_user_context(None)  # while `explain` traces, where it collects the choices
 
 
@@ -35,7 +36,11 @@ def default_implementation(name: str | None) -> Iterator[None]:
 
 
 def meant(implementation: Any, operation: str) -> str | None:
-    """The name that a call's `implementation` stands for, or None for the fastest."""
+    """Returns the name of the back end that a call asks for, or None for the fastest.
+
+    The call's own `implementation` comes first, then `default_implementation`, and then
+    `JAXRNN_IMPLEMENTATION`. A default that does not offer the operation is ignored.
+    """
     name = implementation
     if name is None:
         (name,) = _default.value or (os.environ.get("JAXRNN_IMPLEMENTATION") or None,)

@@ -1,4 +1,8 @@
-"""Runs work in child processes, since a faulty kernel can poison or hang its whole process."""
+"""Runs work in child processes, since a faulty kernel can poison or hang its whole process.
+
+This is the parent's side, and `child.py` the other. A failure that is the fault of the item being
+tried becomes its `Verdict`. Any other, such as a lack of memory, raises `Inconclusive`.
+"""
 
 import contextlib
 import os
@@ -17,12 +21,13 @@ from jaxrnn._choice.records import Verdict
 HANG_SECONDS = 60.0
 # How long to wait for any message. A slow host can use this up, so it is no verdict.
 PATIENCE_SECONDS = 300.0
-# These speak of the machine at this moment, and not of a back end.
+# Errors that match this come from the state of the machine, and are no fault of a back end.
 _NO_ROOM = re.compile(
     "RESOURCE_EXHAUSTED|out.of.memory|alloc(ation)?_?failed|MemoryError|bad_alloc"
     "|(cannot|failed to) allocate|no space left",
     re.IGNORECASE,
 )
+# Errors that match this are a clean refusal by a library or by the planner of our kernels.
 _REFUSAL = re.compile("UNIMPLEMENTED|refuses")
 # The lines of a crashed process's output that are likely to give the cause.
 _CAUSE = re.compile(r"error|fatal|fail|abort|assert|what\(\)", re.IGNORECASE)
@@ -37,7 +42,7 @@ _VISIBLE_DEVICES = {
 
 
 class Inconclusive(Exception):
-    """The work says nothing of the back ends. The message continues "the trial ..."."""
+    """Raised when the work says nothing of the back ends. Its text continues "the trial ..."."""
 
 
 class Place(NamedTuple):
@@ -83,6 +88,7 @@ def _as_attempt(question: Callable[[], Any]) -> child.Attempt:
 
 
 def _environment(place: Place | None) -> dict[str, str]:
+    """Returns the child's environment, in which it sees only the device at `place` and the CPU."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         # This process may hold three quarters of the GPU's memory.
@@ -106,7 +112,7 @@ def _shortened(text: str) -> str:
 
 
 class _Child:
-    """A process that runs `child.main`. It ends when `resources` does."""
+    """A running process that executes `child.main`. It is killed when `resources` is closed."""
 
     def __init__(
         self,
@@ -156,6 +162,7 @@ class _Child:
         return message
 
     def _crash(self) -> Verdict:
+        """Returns the verdict on a child that has died, with the telling lines of its output."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
         code = self.process.returncode or 0

@@ -1,4 +1,8 @@
-"""What `tune` asks a child process about a case: its trial, and the kernels worth checking."""
+"""Finds the trial for a case, and the kernel launches that `tune` should check.
+
+This runs in a child process, since `tune` itself must not open the GPU. The launches are found by
+lowering typical programs, without compiling or running them.
+"""
 
 import dataclasses
 import functools
@@ -45,6 +49,7 @@ def survey(case: Case, devices: int, backends: list[Backend]) -> tuple[Trial, di
 
 
 def _lower_programs(case: Case, choice: Choice, devices: int) -> None:
+    """Lowers the programs that `survey` lists, so that the choice's examiner sees each launch."""
     # The steps make no difference to a launch, and the data are drawn only for their shapes.
     data = jax.eval_shape(lambda: measure.random_data(dataclasses.replace(case, steps=2)))
     if devices > 1:
@@ -57,7 +62,7 @@ def _lower_programs(case: Case, choice: Choice, devices: int) -> None:
 
 
 def _derivative(values: Any, part: slice, order: int, primals: Any, flags: Any) -> Any:
-    """Returns some values, a loss's gradient, or the gradient of a penalty on that of `x`."""
+    """Returns some outputs (order 0), a loss's gradient (1) or a gradient penalty's (2)."""
 
     def size(tree: Any) -> Any:
         return sum(jnp.square(array).sum(dtype=jnp.float32) for array in jax.tree.leaves(tree))

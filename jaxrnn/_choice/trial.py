@@ -1,4 +1,9 @@
-"""One trial: the case that it runs, its candidates, and the making of its record."""
+"""Sets up and runs a trial, and picks the winners from its record.
+
+A trial times each candidate back end on the user's device, and compares its results with the CPU's.
+It runs a coarse case, which stands for all calls of the same cell and type and of similar size.
+None of the constants below has been tuned on a GPU: they are estimates.
+"""
 
 import dataclasses
 import functools
@@ -13,12 +18,14 @@ from jaxrnn._core.backend import Backend, Case
 from jaxrnn._core.devices import platform_of
 from jaxrnn._core.weights import Sizes
 
-# A batch takes the first of these that holds it, or the last. Each leaves a tile of rows unfilled.
+# The batch sizes that trials run. Each but the first is one short of a power of two, so that it
+# leaves a tile of rows partly empty, and stands for the batches up to that power.
 _BATCHES = (1, 7, 31, 127, 511, 1023)
 # A vendor's time can grow far faster with the batch than the reference's, so its verdict stops at
 # twice the largest batch that is timed.
 _MOST_ROWS_FOR_A_VENDOR = 2048
-# The steps are as many as keep a sequence of states near this size, within limits.
+# A trial takes as many steps as give its sequence of states about `_STATES` elements, but within
+# the bounds `_STEPS`.
 _STATES, _STEPS = 2**22, (12, 96)
 # A back end must take this much less time than the reference. That allows for noise, and for what
 # the reference may gain in a user's program from Triton's products, which a trial leaves out.
@@ -51,7 +58,10 @@ class Trial:
 
     @classmethod
     def of(cls, case: Case, device: Any, backends: Iterable[Backend] = ()) -> Self:
-        """The candidates depend on the coarse case alone, so one record serves every call of it."""
+        """Returns the trial that speaks for a case on a device, among these back ends or all.
+
+        The candidates depend on the coarse case alone, so one record serves every call of it.
+        """
         case, platform = coarse(case), platform_of(device)
         candidates: list[Backend] = [REFERENCE]
         for backend in backends or BACKENDS.values():
@@ -62,6 +72,7 @@ class Trial:
         return cls(case, place, tuple(candidates), records.key_of(case, device, candidates))
 
     def load(self, folder: Path | None) -> Record | None:
+        """Returns this trial's record from the folder or from those shipped, or None."""
         return records.load(self.key, [one.label for one in self.candidates], folder)
 
     def run(self) -> Record:

@@ -1,4 +1,4 @@
-"""`python -m jaxrnn tune`: trials ahead of time, and a report of them."""
+"""The command `python -m jaxrnn tune`, which runs trials ahead of time and prints them."""
 
 import argparse
 import dataclasses
@@ -21,7 +21,7 @@ from jaxrnn._core.backend import Case
 from jaxrnn._core.cell import CELLS
 from jaxrnn._core.weights import Sizes
 
-_WIDEST = 16_384
+_WIDEST = 16_384  # the largest size that an option takes
 _STANDARD_SET = [
     "--hidden-size 128 --batch-size 1",
     "--hidden-size 64 --dtype bfloat16",
@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def cases_of(parser: argparse.ArgumentParser, given: argparse.Namespace) -> list[Case]:
+    """Returns the cases that the options ask for, or the standard set if there are no options."""
     if given.hidden_size is not None:
         return _cases(parser, given)
     if any(getattr(given, name) != value for name, value in vars(parser.parse_args([])).items()):
@@ -79,7 +80,10 @@ def tune(cases: list[Case], devices: int) -> bool:
 
 
 def _tune(case: Case, devices: int, timed: dict[Case, Record]) -> bool:
-    """`timed` holds the records of this command so far, since several batches may share a trial."""
+    """Runs, stores and prints one case's trial and checks. Returns whether all ended without fault.
+
+    `timed` holds the records of this command so far, since several batches may share a trial.
+    """
     print(flush=True)
     folder, backends = records.folder(), list(BACKENDS.values())
     try:
@@ -112,6 +116,7 @@ def _run_again(trial: Trial, folder: Path | None) -> Record:
 
 
 def _cases(parser: argparse.ArgumentParser, given: argparse.Namespace) -> list[Case]:
+    """Returns a case for each combination of the options' values. Exits if they conflict."""
     try:
         precision = check_precision(given.precision)
     except ValueError as error:

@@ -1,1 +1,1 @@
-"""What every layer shares: weights, cells, argument checks, and the back-end protocol."""
+"""The definitions that the whole package shares: weights, cells, checks and back ends."""

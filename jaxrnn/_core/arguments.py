@@ -1,4 +1,8 @@
-"""Checks of a call's arguments. Nothing here computes on a device."""
+"""Checks the arguments of a network's call, and collects them in an `Arguments`.
+
+Each `check_` function raises a `TypeError` or `ValueError` that names the argument at fault. The
+checks read shapes, types and concrete values, and compute nothing on a device.
+"""
 
 import dataclasses
 import functools
@@ -25,13 +29,17 @@ from jaxrnn._core.weights import Layers, Sizes, check_layers, variants
 
 @jax.tree_util.register_static
 class KnownRate(float):
-    """A constant of the program, where a plain float would be sent to the device at each call."""
+    """A dropout rate that is known while tracing.
+
+    It is static, so it becomes a constant of the program. A plain float would be sent to the device
+    at each call.
+    """
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """Checked arguments, still in the user's layout and types."""
+    """The checked arguments of a network's call, still in the user's layout and types."""
 
     layers: Layers
     x: jax.Array
@@ -40,22 +48,24 @@ class Arguments:
     mask: jax.Array | None
     resets: jax.Array | None
     key: jax.Array | None
-    dropout: Any  # each rate is None where it is known to be 0
+    # Each rate is a `KnownRate`, a traced scalar, or None where it is known to be 0.
+    dropout: Any
     recurrent_dropout: Any
     cell: Cell = static()
     reverse: bool = static()
     sizes: Sizes = static()
     dtype: np.dtype = static()
     precision: Any = static()
-    axes: str = static()  # those of `x` before its last: "BT", "TB", "T", "B" or none
+    axes: str = static()  # the axes of `x` before its last: "BT", "TB", "T", "B" or ""
     all_states: bool = static()
     repeat_on_skip: RepeatOnSkip = static()
 
     def placed(self) -> tuple[Any, ...]:
-        """The arrays that tell which device the call is for."""
+        """Returns the arrays that tell which device the call is for."""
         return self.x, self.layers[0][0].w_hh, *(self.state or ())
 
     def case(self) -> Case:
+        """Returns the description of this call from which its back end is chosen."""
         size = dict(zip(self.axes, self.x.shape, strict=False))
         given = ("lengths", "mask", "resets")
         flags = tuple(name for name in given if getattr(self, name) is not None)
@@ -81,6 +91,7 @@ class Arguments:
 
 
 def check_flag(name: str, value: Any) -> bool:
+    """Returns `value` as a Python bool, and raises unless it is a Python or NumPy bool."""
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
@@ -96,6 +107,7 @@ def check_repeat_on_skip(value: Any) -> RepeatOnSkip:
 
 
 def check_key(key: Any) -> None:
+    """Raises unless `key` is a single random key, either typed or a raw uint32 array."""
     try:
         typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
         single = (key if typed else jax.eval_shape(jax.random.wrap_key_data, key)).shape == ()
@@ -106,6 +118,7 @@ def check_key(key: Any) -> None:
 
 
 def check_network(cell: Cell, reverse: bool, layers: Any) -> tuple[Layers, Sizes]:
+    """Returns a network's checked layers and their sizes."""
     layers, sizes = check_layers(layers, cell)
     if reverse and sizes.directions == 2:
         raise ValueError("reverse must be False in a bidirectional network, got True")
@@ -131,6 +144,10 @@ def check_arguments(
     all_states: Any = False,
     precision: Any = None,
 ) -> Arguments:
+    """Returns the checked arguments of a call, which `Network.__call__` documents.
+
+    With `one_step` they are those of `Network.step`, whose `x` has no time axis.
+    """
     layers, sizes = check_network(cell, reverse, layers)
     if one_step and (reverse or sizes.directions == 2):
         kind = "has reverse=True" if reverse else "is bidirectional"
@@ -176,12 +193,14 @@ def check_arguments(
 
 
 def _spelt(axes: str) -> str:
+    """Returns axes as a message shows them: "BT" becomes "[B, T]"."""
     return f"[{', '.join(axes)}]"
 
 
 def _check_state(
     state: Any, cell: Cell, sizes: Sizes, batch: tuple[Dimension, ...]
 ) -> State | None:
+    """Returns the state as a tuple of checked arrays, or None if the call gave none."""
     if state is None:
         return None
     if len(cell.states) == 1:
@@ -199,6 +218,10 @@ def _check_state(
 
 
 def _check_lengths(lengths: Any, batch: tuple[Dimension, ...], steps: Dimension) -> Any:
+    """Returns the checked lengths, or None if there are none or the batch is empty.
+
+    Their range is checked only if their values can be read. Traced ones are clamped later.
+    """
     if lengths is None:
         return None
     lengths = as_array("lengths", lengths)
@@ -218,6 +241,7 @@ def _check_lengths(lengths: Any, batch: tuple[Dimension, ...], steps: Dimension)
 
 
 def _check_booleans(name: str, flags: Any, shape: tuple[Dimension, ...], axes: str) -> Any:
+    """Returns a checked mask or resets, which may also be given as the numbers 0 and 1."""
     if flags is None:
         return None
     flags = as_array(name, flags)
@@ -233,7 +257,7 @@ def _check_booleans(name: str, flags: Any, shape: tuple[Dimension, ...], axes: s
 
 
 def check_rate(name: str, rate: Any) -> Any:
-    """A rate of dropout: a known one, or a traced scalar, or None for 0."""
+    """Returns a dropout rate as a `KnownRate` or a traced scalar, or None if it is 0."""
     if not isinstance(rate, float):
         rate = as_array(name, rate)
         if rate.shape or rate.dtype.kind in "bc":
@@ -246,6 +270,7 @@ def check_rate(name: str, rate: Any) -> Any:
 
 
 def check_precision(precision: Any) -> Any:
+    """Returns the precision as JAX stores it: a pair of `lax.Precision`, or a dot algorithm."""
     # The default is fixed now: derivative rules and lowerings may run outside the user's context.
     default = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     chosen = default if precision is None else precision

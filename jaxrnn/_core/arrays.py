@@ -1,4 +1,7 @@
-"""Conversions, checks and rearrangements that array arguments share."""
+"""Helpers that convert, check and rearrange arrays and dicts of named arrays.
+
+Where a function takes a `name`, that is the argument to blame in an error message.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -15,7 +18,7 @@ FLOAT_TYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")
 
 
 def add(*terms: Arrays) -> Arrays:
-    """Sums by name; a missing name is zero."""
+    """Adds dicts of arrays name by name. A name that a dict lacks counts as zero there."""
     total: Arrays = {}
     for term in terms:
         total |= {name: total[name] + x if name in total else x for name, x in term.items()}
@@ -23,6 +26,7 @@ def add(*terms: Arrays) -> Arrays:
 
 
 def pick(arrays: Arrays, names: Iterable[str]) -> Arrays:
+    """Returns the entries of `arrays` that have these names, and passes over absent ones."""
     return {name: arrays[name] for name in names if name in arrays}
 
 
@@ -31,7 +35,7 @@ def cast(tree: Any, dtype: Any) -> Any:
 
 
 def as_array(name: str, value: Any) -> Any:
-    """`value` as a JAX or NumPy array. Concrete values stay concrete, even under `jit`."""
+    """Returns `value` as a JAX or NumPy array. Concrete values stay concrete, even under `jit`."""
     if isinstance(value, (jax.Array, jax.ShapeDtypeStruct)):
         return value
     try:
@@ -47,6 +51,7 @@ def as_array(name: str, value: Any) -> Any:
 
 
 def as_float_array(name: str, value: Any) -> Any:
+    """Returns `value` as an array, and raises unless its type is one of `FLOAT_TYPES`."""
     array = as_array(name, value)
     if array.dtype not in FLOAT_TYPES:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {array.dtype}")
@@ -54,6 +59,7 @@ def as_float_array(name: str, value: Any) -> Any:
 
 
 def as_float_type(name: str, dtype: Any) -> np.dtype:
+    """Returns `dtype` as a NumPy dtype, and raises unless it is one of `FLOAT_TYPES`."""
     try:
         known = dtype is not None and jnp.dtype(dtype) in FLOAT_TYPES
     except TypeError:
@@ -64,6 +70,7 @@ def as_float_type(name: str, dtype: Any) -> np.dtype:
 
 
 def as_size(name: str, value: Any, maximum: int, minimum: int = 1) -> int:
+    """Returns `value` as an int, and raises unless it lies between the bounds, inclusive."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < minimum:
@@ -74,12 +81,13 @@ def as_size(name: str, value: Any, maximum: int, minimum: int = 1) -> int:
 
 
 def check_shape(name: str, array: Any, shape: tuple[Dimension, ...], meaning: str) -> None:
+    """Raises unless the array has `shape`. The message explains it with `meaning`, as "[B, H]"."""
     if tuple(array.shape) != shape:
         raise ValueError(f"{name} must have shape {meaning} = {shape}, got {tuple(array.shape)}")
 
 
 def concrete(array: Any) -> np.ndarray | None:
-    """The array's values, or None where they cannot be read."""
+    """Returns the array's values, or None if it is traced, abstract or partly on other hosts."""
     if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
         return None
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
@@ -88,7 +96,7 @@ def concrete(array: Any) -> np.ndarray | None:
 
 
 def promoted_type(dtypes: Iterable[np.dtype]) -> np.dtype:
-    """The common float type by JAX's standard rules, even where the user has set strict ones."""
+    """Returns the common type by JAX's standard rules, even if the user has set strict ones."""
     common, *others = set(dtypes)
     if others:
         with jax.numpy_dtype_promotion("standard"):
@@ -97,7 +105,7 @@ def promoted_type(dtypes: Iterable[np.dtype]) -> np.dtype:
 
 
 def widened_type(dtype: np.dtype) -> np.dtype:
-    """The type that sums and carried state have."""
+    """Returns the type for sums and the carried state: float32 in place of a 16-bit type."""
     return jnp.dtype("float32") if dtype.itemsize < 4 else dtype
 
 

@@ -1,4 +1,12 @@
-"""The protocol of a back end, what it is asked about a call, and a choice among back ends."""
+"""The interface between the package and its implementations, which are called back ends.
+
+A `Case` describes a call. Each `Backend` says whether it can serve that case, and runs it. A
+`Choice` lists the back end that was picked and its fallbacks.
+
+A GPU back end is picked by default only after a trial, which times it and compares its results with
+the CPU's in a child process. Each of our own GPU kernels must also pass a check of its exact
+launch. `_choice/` runs both. A vendor is a GPU maker's library: cuDNN or MIOpen.
+"""
 
 import abc
 import dataclasses
@@ -17,99 +25,122 @@ from jaxrnn._core.weights import Sizes
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """What decides which back ends can serve a call, and how fast they are."""
+    """The facts about a call that decide which back ends can serve it, and how fast they are.
+
+    The operation is a whole network, one step from `jaxrnn.cells`, one of `jaxrnn.activations`, or
+    a scan that `fuse` has taken over.
+    """
 
     operation: Literal["network", "cell", "activation", "loop"]
     dtype: np.dtype
     cell: Cell = TanhCell()  # an activation or a loop leaves this and `sizes` unread
     sizes: Sizes = Sizes(1, 1, 1, 1, 1)
-    variants: tuple[str, ...] = ()
+    variants: tuple[str, ...] = ()  # the options and weights that the standard cell lacks
     precision: Any = None
     steps: Dimension = 1
     batch: Dimension = 1
-    flags: tuple[str, ...] = ()  # which of lengths, mask and resets there are
+    flags: tuple[str, ...] = ()  # which of "lengths", "mask" and "resets" the call has
     extras: tuple[str, ...] = ()  # what else the call asks for that no vendor library has
+    # A vendor may keep the lengths as constants. They take no part in the comparison of cases.
     lengths: Any = dataclasses.field(default=None, compare=False)
 
     @property
     def is_symbolic(self) -> bool:
+        """Whether any size is symbolic, as it may be under `jax.export`."""
         return any(map(jax.export.is_symbolic_dim, (self.steps, self.batch, *self.sizes)))
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend(abc.ABC):
-    """One implementation. Its fields hold what it has settled about a case.
+    """One implementation of the operations. Its fields hold its settings for one case.
 
-    It is a static argument of `jit`, so equal ones share a compilation. Each check gives a reason,
-    or None for no objection. A `run_` method is called while tracing, for the `operations` listed,
-    and a `lower_` method while lowering the primitives that those have bound.
+    It is a static argument of `jit`, so equal back ends share a compilation.
+
+    The `run_` methods are called while tracing, one for each of the `operations`, and may bind
+    primitives. The `lower_` methods are the MLIR lowering rules of those primitives.
     """
 
     name: ClassVar[str]
-    platform: ClassVar[str | None]  # as lowerings name it; None runs anywhere
+    platform: ClassVar[str | None]  # as a lowering names it; None if it runs anywhere
     operations: ClassVar[tuple[str, ...]]
-    needs_trial: ClassVar[bool] = False  # before `implementation=None` may take it
-    is_vendor: ClassVar[bool] = False  # serves only values and first-order reverse mode
-    keeps_adjoint_sums: ClassVar[bool] = False  # for a second derivative, which else derives them
-    joins_groups: ClassVar[bool] = True  # in one product, if they share their weights
+    # Whether `implementation=None` may take it only after it has won a trial.
+    needs_trial: ClassVar[bool] = False
+    # Whether it is a vendor's library, which gives only values and first-order gradients.
+    is_vendor: ClassVar[bool] = False
+    # Whether a second derivative saves the cotangents of the pre-activations, or recomputes them.
+    keeps_adjoint_sums: ClassVar[bool] = False
+    # Whether the members of a `vmap` that share their weights also share one matrix product.
+    joins_groups: ClassVar[bool] = True
 
     @property
     def label(self) -> str:
-        """Tells its `candidates` apart."""
+        """The name under which a trial records it, which differs between its `candidates`."""
         return self.name
 
     @property
     def factor_type(self) -> Any:
-        """What the factors of a derivative's products may be narrowed to, if anything."""
+        """The type to which a derivative's matrix products may round their factors, or None."""
         return None
 
     def unavailable(self) -> str | None:
-        """What is missing on this machine. Lowering needs nothing where there is no device."""
+        """Returns what this machine lacks for the back end, such as a library, or None.
+
+        A machine without the device lacks nothing, since it can only lower programs, as for export.
+        """
         return None
 
     def unsupported(self, case: Case) -> str | None:
-        """Why it cannot serve the call."""
+        """Returns why the back end cannot serve the call, or None if it can."""
         return None
 
     def unsuited(self, case: Case) -> str | None:
-        """Why `implementation=None` should pass it over, though it could serve the call."""
+        """Returns why `implementation=None` should avoid it for a supported call, or None."""
         return None
 
     def versions(self) -> str:
-        """Those of the libraries that it runs on. A trial's record holds only for them."""
+        """Returns the versions of its libraries. A trial's record holds only for those."""
         return ""
 
     def configured(self, case: Case) -> Self:
-        """This back end, set up for a case that it supports."""
+        """Returns this back end, set up for a case that it supports."""
         return self
 
     def candidates(self, case: Case, strict: bool = False) -> list[Self]:
-        """The set-ups that a trial compares. A `strict` one fails rather than act as another."""
+        """Returns the configurations of this back end that a trial should compare.
+
+        With `strict`, one that the GPU refuses raises an error and does not fall back on another.
+        """
         return [self.configured(case)]
 
     @abc.abstractmethod
     def run_network(self, choice: "Choice", stack: Stack) -> Results: ...
 
     def run_cell(self, choice: "Choice", cell: Cell, inputs: Arrays) -> Arrays:
-        """From a step's sums and previous state, all of one type, to its new states."""
+        """Returns one step's new states, from its pre-activations and previous state.
+
+        All the arrays have one type, and go by the names that `cell.py` explains.
+        """
         raise NotImplementedError
 
     def run_activation(self, choice: "Choice", function: Any, *arrays: jax.Array) -> jax.Array:
-        """Of `x`; or its gradient, of `x`, `y`, `dy` and any `accumulate`."""
+        """Returns an activation of `x`, or its gradient if given `x, y, dy[, accumulate]`."""
         raise NotImplementedError
 
     def lower_sweep(self, sweep: Any, platform: str | None, context: Any, *operands: Any) -> Any:
+        """Lowers the primitive for one layer and direction over all steps (`_ops/sweep`)."""
         raise NotImplementedError
 
     def lower_loop(self, loop: Any, platform: str | None, context: Any, *operands: Any) -> Any:
+        """Lowers the primitive for a scan that `fuse` has taken over (`_ops/loop`)."""
         raise NotImplementedError
 
     def lower_step(self, step: Any, platform: str | None, context: Any, *operands: Any) -> Any:
+        """Lowers the primitive for a single step (`_ops/step`)."""
         raise NotImplementedError
 
 
 class Unchecked(Exception):
-    """A lowering came to a kernel that has not passed its check, and so must take the reference."""
+    """Raised by a lowering whose kernel has not passed its check, to fall back on the reference."""
 
 
 class Examiner(Protocol):
@@ -135,9 +166,9 @@ class Choice:
     first was named and is no vendor.
     """
 
-    backends: tuple[Backend, ...]
-    named: bool = False  # nothing stands in for the first
-    exportable: bool = False  # in `jaxrnn.export`, which allows our custom calls
+    backends: tuple[Backend, ...]  # the best first
+    named: bool = False  # whether the user asked for the first by name, which forbids a fallback
+    exportable: bool = False  # whether this is inside `jaxrnn.export`, which allows our calls
     examiner: Examiner | None = None  # if a trial had a part in the choice
 
     @property
@@ -145,7 +176,7 @@ class Choice:
         return self.backends[0]
 
     def next_best(self) -> "Choice":
-        """What serves the derivatives that a vendor lacks."""
+        """Returns the choice without its first back end, for derivatives that a vendor lacks."""
         return dataclasses.replace(self, backends=self.backends[1:], named=False)
 
     def require(self, backend: Backend, launches: Iterable[Any]) -> None:
@@ -154,14 +185,21 @@ class Choice:
             raise Unchecked
 
     def lower(self, platform: str | None, context: Any, rule: Callable[[Backend], Any]) -> Any:
-        """Applies `rule` to the back end for a lowering, or else to the one that runs anywhere."""
+        """Returns `rule(backend)` for the back end that serves this lowering.
+
+        If that one comes to an unchecked kernel, the back end that runs anywhere takes its place.
+        """
         try:
             return rule(self.on(platform, context))
         except Unchecked:
             return rule(self.on(None, context))
 
     def on(self, platform: str | None, context: Any) -> Backend:
-        """The back end for one lowering. Plain `jax.export.export` refuses custom calls."""
+        """Returns the first back end for the platform, or else the one that runs anywhere.
+
+        Plain `jax.export.export` refuses custom calls, so it always gets the latter. A named back
+        end is never replaced: on the wrong platform it raises `UnsupportedError`.
+        """
         if self.named:
             if self.best.platform in (None, platform):
                 return self.best

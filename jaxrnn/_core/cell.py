@@ -1,9 +1,14 @@
-"""The cells. Everything that JAX code needs to know of one is in its class.
+"""The formulas of one step of each cell, and of its derivatives.
 
-Arrays go by name. `z` is the sum of the input's and the state's products with their biases. A
-GRU needs the two apart: `z` is the input's and `q` the state's. `gates` is what a derivative
-needs of a step besides the states before it (`h_prev`, `c_prev`) and after it (`h`, `c`). In the
-derivatives `v` holds those values, and `d` tangents or cotangents under the same names.
+Arrays are passed in dicts, under these names:
+
+- `z` holds the gates' pre-activations, `x @ w_ih + b_ih + h @ w_hh + b_hh`.
+- `q` exists only in a GRU, which needs the two halves apart. There `z` is `x @ w_ih + b_ih`, and
+  `q` is `h @ w_hh + b_hh`. The code calls `z` and `q` a cell's sums.
+- `h_prev` and `c_prev` are the states before the step, and `h` and `c` those after it.
+- `gates` holds the activated gates, which the forward step saves for its derivatives.
+
+In the methods, `v` holds such values, and `d` their tangents or cotangents under the same names.
 """
 
 import abc
@@ -30,6 +35,7 @@ def join(*parts: jax.Array) -> jax.Array:
 
 
 def affine(dot: Dot, x: jax.Array, matrix: jax.Array | None, bias: jax.Array | None) -> jax.Array:
+    """Returns `x @ matrix + bias`, leaving out whichever of the two is None."""
     product = x if matrix is None else dot(x, matrix)
     return product if bias is None else product + lax.broadcast_to_rank(bias, product.ndim)
 
@@ -39,28 +45,31 @@ def _times(gains: jax.Array | None, h: jax.Array) -> jax.Array:
 
 
 def sigmoid_slope(y: jax.Array) -> jax.Array:
+    """Returns the derivative of the sigmoid, from its output `y`."""
     return y * (1 - y)
 
 
 def tanh_slope(y: jax.Array) -> jax.Array:
+    """Returns the derivative of tanh, from its output `y`."""
     return (1 - y) * (1 + y)
 
 
 @dataclasses.dataclass(frozen=True)
 class Cell(abc.ABC):
-    """One step of a recurrence.
+    """The formula for one step of a recurrence.
 
     With every field at its default this is the standard cell, which the kernels have and whose
     derivatives are written out here. Any other value makes a variant, which JAX differentiates.
     """
 
     name: ClassVar[str]  # as in lib/cell.h
-    gates: ClassVar[int]  # the width of a sum, in multiples of H
-    saved: ClassVar[int] = 0  # and that of `gates`
+    gates: ClassVar[int]  # the width of `z` and `q`, in multiples of H
+    saved: ClassVar[int] = 0  # the width of the saved array `gates`, in multiples of H
     states: ClassVar[tuple[str, ...]] = ("h",)
-    # The input's product enters the first, and the state's the last.
+    # The names of the pre-activations. `x @ w_ih` enters the first, and `h @ w_hh` the last.
     sums: ClassVar[tuple[str, ...]] = ("z",)
-    # The values of a whole pass in which `tangent` has a derivative.
+    # The arrays of a whole pass with respect to which `tangent` has a derivative, where `h0` and
+    # `c0` are the initial states. A piecewise linear cell has none.
     reads: ClassVar[tuple[str, ...]]
     optional_weights: ClassVar[tuple[str, ...]] = ()
 
@@ -68,25 +77,29 @@ class Cell(abc.ABC):
     gate_activation: Activation | None = None
     gate_clip: float | None = None
     reset_before: bool = False
-    # Only ONNX's LSTM operator has these.
+    # Only ONNX's LSTM operator has these two options.
     state_activation: Activation | None = None  # for `c`, in place of `activation`
     input_forget: bool = False  # f = 1 - i
 
     @property
     def options(self) -> list[str]:
-        """Those that are set, as users know them."""
+        """The names of the options that are set, as users know them."""
         names = (name for name, value in vars(self).items() if value not in (None, False))
         return [name.replace("reset_before", "reset_after=False") for name in names]
 
     @property
     def previous(self) -> str:
-        """The previous state that a step reads directly, and not only through a product."""
+        """The name of the previous state that a step reads directly: `c_prev` or `h_prev`."""
         return f"{self.states[-1]}_prev"
 
     def step(
         self, dot: Dot, weights: Any, from_x: jax.Array, previous: Arrays, gains: Any
     ) -> Arrays:
-        """`forward`, from the input's product and the previous states, with any dropout's gains."""
+        """Returns the results of `forward` for a whole step, with the recurrent product.
+
+        `from_x` is `x @ w_ih + b_ih`. For recurrent dropout, `dropout_scale` multiplies `h` as it
+        enters `w_hh`; otherwise it is None.
+        """
         from_h = affine(dot, _times(gains, previous["h_prev"]), weights.w_hh, weights.b_hh)
         sums = add({self.sums[0]: from_x}, {self.sums[-1]: from_h})
         new = self.forward(sums | previous | {"peepholes": weights.peepholes})
@@ -94,22 +107,28 @@ class Cell(abc.ABC):
 
     @abc.abstractmethod
     def forward(self, v: Arrays) -> Arrays:
-        """From the sums and the previous states to the new states and `gates`."""
+        """Returns the new states and `gates`, from the sums and the previous states."""
 
     @abc.abstractmethod
     def tangent(self, v: Arrays, d: Arrays) -> Arrays:
-        """From tangents of the sums and the previous states to those of the new states."""
+        """Returns the new states' tangents, from those of the sums and the previous states."""
 
     @abc.abstractmethod
     def adjoint(self, v: Arrays, d: Arrays) -> Arrays:
-        """The transpose of `tangent`. What is always zero is left out."""
+        """Returns the cotangents of the sums and the previous states, from the new states'.
+
+        This is the transpose of `tangent`. A cotangent that is always zero is left out.
+        """
 
     def gate_tangents(self, v: Arrays, d: Arrays) -> list[jax.Array]:
-        """From tangents of the sums to those of the parts of `gates`."""
+        """Returns the tangent of each part of `gates`, from the tangents of the sums."""
         return []
 
     def curvature(self, v: Arrays, d: Arrays, bar: Arrays) -> Arrays:
-        """How `adjoint(v, bar)` moves when `v` moves by `d`. Only `jaxrnn.cells` needs it."""
+        """Returns the derivative of `adjoint(v, bar)` along the tangents `d` of `v`.
+
+        Only the second derivatives of `jaxrnn.cells` need it.
+        """
         raise NotImplementedError
 
     def _gate(self, z: jax.Array) -> jax.Array:
@@ -122,6 +141,7 @@ class Cell(abc.ABC):
         return z if self.gate_clip is None else jnp.clip(z, -self.gate_clip, self.gate_clip)
 
     def _apply(self, option: str, standard: Activation, z: jax.Array) -> jax.Array:
+        """Applies the function in the field named `option`, or `standard` if that is None."""
         function = getattr(self, option)
         result = jnp.asarray((standard if function is None else function)(z))
         if result.shape != z.shape:
@@ -130,7 +150,7 @@ class Cell(abc.ABC):
 
 
 class LSTMCell(Cell):
-    """Saves i, f, g and o."""
+    """The LSTM. Its saved `gates` are the activated i, f, g and o."""
 
     name, gates, saved = "lstm", 4, 4
     states = ("h", "c")
@@ -139,6 +159,7 @@ class LSTMCell(Cell):
 
     def forward(self, v: Arrays) -> Arrays:
         def peeping(z: jax.Array, row: int, c: jax.Array) -> jax.Array:
+            """Adds a gate's peephole term to its pre-activation, if there are peepholes."""
             return z if v.get("peepholes") is None else z + v["peepholes"][row : row + 1] * c
 
         (i, f, g, o), c = split(v["z"], 4), v["c_prev"]
@@ -191,7 +212,10 @@ class LSTMCell(Cell):
 
 
 class GRUCell(Cell):
-    """Saves r, the update gate u, n, and the n part of `q`."""
+    """The GRU. Its saved `gates` are the activated r, u and n, and the n part of `q`.
+
+    The update gate is called u here, since the usual z names the pre-activations.
+    """
 
     name, gates, saved = "gru", 3, 4
     sums = ("z", "q")
@@ -249,7 +273,7 @@ class GRUCell(Cell):
 
 
 class TanhCell(Cell):
-    """Saves nothing: the slope follows from `h`."""
+    """The simple RNN with tanh. It saves no `gates`, since the slope follows from `h`."""
 
     name, gates = "tanh", 1
     reads = ("h",)
@@ -265,7 +289,7 @@ class TanhCell(Cell):
 
 
 class ReluCell(Cell):
-    """Saves nothing. The slope at zero is zero, as in `jax.nn.relu`."""
+    """The simple RNN with ReLU. It saves no `gates`. The slope at 0 is 0, as in `jax.nn.relu`."""
 
     name, gates = "relu", 1
     reads = ()

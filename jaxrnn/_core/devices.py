@@ -1,4 +1,4 @@
-"""Which device a call is for, and the name of its platform."""
+"""Finds the device that a call will run on, and the name of its platform."""
 
 import functools
 from collections.abc import Iterable
@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 
-# As lowerings name them. A device itself says only "gpu", whoever made it.
+# These are the names that lowerings use. A device itself says only "gpu", whoever made it.
 GPU_PLATFORMS = ("cuda", "rocm")
 
 
 def local_devices(platform: str | None) -> list[Any]:
-    """Asking also makes JAX load its own copies of the vendor's libraries, which ours must be."""
+    """Returns this process's devices on a platform, or none if JAX lacks the platform.
+
+    Asking also makes JAX load its copies of the vendor's libraries, so that we open the same ones.
+    """
     try:
         return jax.local_devices(backend=platform)
     except RuntimeError:
@@ -20,6 +23,7 @@ def local_devices(platform: str | None) -> list[Any]:
 
 @functools.cache
 def platform_of(device: Any) -> str:
+    """Returns the device's platform as a lowering names it: "cuda" or "rocm" for a GPU."""
     if device.platform == "gpu":
         for platform in GPU_PLATFORMS:
             if any(own.client is device.client for own in local_devices(platform)):
@@ -28,7 +32,7 @@ def platform_of(device: Any) -> str:
 
 
 def device_of(arrays: Iterable[Any]) -> Any:
-    """Where `jit` would run a call: with its committed arrays, or else on the default device."""
+    """Returns the device that `jit` would use: that of a committed array, or the default."""
     for leaf in arrays:
         if not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "committed", False):
             return next(iter(leaf.devices()))

@@ -12,15 +12,17 @@ from jax import lax
 
 from jaxrnn._core.arrays import Dimension
 
-# About two milliseconds. Handing a shorter call to another thread would cost more than a hundredth.
+# The multiply-adds from which a call counts as long: an estimated two milliseconds of work. Handing
+# a shorter call to another thread would add more than 1% to its time.
 _LONG_CALL = 1 << 26
+# The side of a square matrix whose product with itself has well over 1,000 operations.
 _BALLAST = 16
 
 
 def report_work(operand: jax.Array, multiply_adds: Dimension) -> jax.Array:
-    """The operand, to the bit. For a long call it depends on enough work that XLA can count.
+    """Returns `operand` unchanged, but for a long call makes it depend on work that XLA counts.
 
-    Use it while lowering, on one small operand of the call, which it copies.
+    Call it while lowering. It copies the operand, so give it a small one.
     """
     if not jax.export.is_symbolic_dim(multiply_adds) and multiply_adds < _LONG_CALL:
         return operand

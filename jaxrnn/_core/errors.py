@@ -2,7 +2,7 @@
 
 
 class UnsupportedError(NotImplementedError):
-    """The implementation that was asked for by name cannot serve the call."""
+    """Raised when the implementation that was asked for by name cannot serve the call."""
 
     @classmethod
     def naming(cls, implementation: str, reason: str) -> "UnsupportedError":

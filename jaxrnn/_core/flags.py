@@ -1,4 +1,8 @@
-"""Lengths, masks and resets as the one int8 array `[T, B]` that a pass over time reads."""
+"""Encodes a call's lengths, mask and resets as flags: one int8 for each step and row.
+
+A step is real unless the lengths or the mask exclude it. Any other step has the flag SKIP, and
+leaves the state as it was. A pass, which is one direction of one layer, reads only the flags.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +16,7 @@ SKIP, RESET = 1, 2
 
 
 def real_steps(stack: Stack) -> jax.Array | None:
-    """Booleans `[T, B]`, or None where every step is real."""
+    """Returns booleans `[T, B]` that mark the real steps, or None if every step is real."""
     if stack.lengths is None:
         return stack.mask
     within = jnp.arange(stack.x.shape[0], dtype=jnp.int32)[:, None] < stack.lengths[None]
@@ -20,6 +24,7 @@ def real_steps(stack: Stack) -> jax.Array | None:
 
 
 def encode(real: jax.Array | None, resets: jax.Array | None, reverse: bool) -> jax.Array | None:
+    """Returns the flags `[T, B]` for a pass in one direction, or None if it needs none."""
     if resets is None:
         return None if real is None else jnp.where(real, jnp.int8(0), jnp.int8(SKIP))
     if real is None:
@@ -30,7 +35,10 @@ def encode(real: jax.Array | None, resets: jax.Array | None, reverse: bool) -> j
 
 
 def _flag_of_next_real_step(real: jax.Array, resets: jax.Array) -> jax.Array:
-    """Read backwards, an episode begins at the last real step before a flagged one."""
+    """Returns for each step whether the next real step after it has a reset.
+
+    Read backwards, an episode begins at the last real step before a reset.
+    """
     steps = jnp.arange(real.shape[0], dtype=jnp.uint32)[:, None]
     never = jnp.uint32(2**32 - 2)
     # The step number orders the codes, and the low bit carries the flag along.
@@ -42,7 +50,10 @@ def _flag_of_next_real_step(real: jax.Array, resets: jax.Array) -> jax.Array:
 def where_flagged(
     flags: jax.Array | None, bits: int, flagged: jax.Array | int, otherwise: jax.Array
 ) -> jax.Array:
-    """A select, never a product with a mask, which would let NaN through."""
+    """Returns `flagged` in the rows whose flags have any of `bits`, and `otherwise` elsewhere.
+
+    It selects, because multiplying by a mask would let NaN through.
+    """
     if flags is None:
         return otherwise
     return jnp.where((flags & bits != 0)[..., None], flagged, otherwise)

@@ -1,4 +1,11 @@
-"""What each kind of mesh axis (manual, explicit, automatic) asks of an operation of ours."""
+"""Keeps our primitives right, and their batch sharded, on a mesh of devices.
+
+JAX has three kinds of mesh axis, and each needs its own care:
+
+- Inside `shard_map` an axis is manual, and all operands must vary over the same axes.
+- An explicit axis shows in an array's type, so an operation must state its results' sharding.
+- An automatic axis is left to XLA, which gathers a custom call's operands unless it has a rule.
+"""
 
 import math
 import string
@@ -37,7 +44,7 @@ def placed_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def _sharded_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """With explicit mesh axes, an axis that is sharded in any operand is sharded in all."""
+    """Returns the operands with each axis sharded in all, if an explicit axis shards it in any."""
     shardings = [jax.typeof(operand).sharding for operand in operands]
     mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
     if mesh is None:
@@ -54,13 +61,16 @@ _resharded = jax.jit(jax.sharding.reshard, static_argnums=1)
 
 
 def explicit_mesh(types: Iterable[Any]) -> Any:
-    """The mesh that is set, or that one of these types is on, if it has explicit axes; or None."""
+    """Returns the current mesh or that of one of `types`, if it has explicit axes, or else None."""
     meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in types)]
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
 
 def run_on_auto_axes(mesh: Any, specs: Any, function: Callable[..., Tree], *operands: Any) -> Tree:
-    """`specs` states the results' sharding over explicit axes, and the rest is left to XLA."""
+    """Returns `function(*operands)`, run with the mesh's explicit axes made automatic.
+
+    `specs` states how the results are sharded. XLA decides for the values in between.
+    """
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
     with jax.sharding.use_abstract_mesh(mesh):
         run = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
@@ -68,7 +78,7 @@ def run_on_auto_axes(mesh: Any, specs: Any, function: Callable[..., Tree], *oper
 
 
 def device_count(context: Any) -> int:
-    """Over how many devices XLA may still spread the operation that is being lowered."""
+    """Returns over how many devices XLA may still spread the operation that is being lowered."""
     if any(jax.export.is_symbolic_dim(n) for aval in context.avals_in for n in aval.shape):
         return 1
     mesh = context.avals_in[0].sharding.mesh
@@ -90,9 +100,11 @@ def shard_shapes(shape: Sequence[int], devices: int) -> set[tuple[int, ...]]:
 
 
 def sharding_attributes(context: Any, rank: int) -> dict[str, Any]:
-    """Tells XLA that the first `rank` axes may be sharded alike in all buffers, and no other.
+    """Returns the attributes that let XLA shard a custom call along its first `rank` axes.
 
-    Without these it gathers a custom call's operands.
+    Those axes must be sharded alike in all buffers, and every other axis stays whole. Without these
+    attributes XLA gathers the operands. The rule is written twice, once for each of XLA's
+    partitioners: Shardy and GSPMD.
     """
     letters = string.ascii_lowercase[8:]  # Shardy's factors are i to z, then z_1 and so on
     sizes = list(context.avals_in[0].shape[:rank])
@@ -101,6 +113,7 @@ def sharding_attributes(context: Any, rank: int) -> dict[str, Any]:
         return letters[n] if n < len(letters) else f"z_{n - len(letters) + 1}"
 
     def mapping(aval: Any) -> str:
+        """Returns one buffer's factors. It adds the sizes of its unshared axes to `sizes`."""
         own = range(len(sizes), len(sizes) + aval.ndim - rank)
         sizes.extend(aval.shape[rank:])
         return f"[{', '.join(map(factor, [*range(rank), *own]))}]"
@@ -116,7 +129,7 @@ def sharding_attributes(context: Any, rank: int) -> dict[str, Any]:
 
 
 def as_type(array: jax.Array, aval: Any) -> jax.Array:
-    """Gives an array the whole of a type: its dtype, weakness and mesh axes."""
+    """Returns the array with the dtype, weak type and mesh axes of `aval`."""
     own = jax.typeof(array)
     if (own.dtype, own.weak_type) != (aval.dtype, aval.weak_type):
         params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}

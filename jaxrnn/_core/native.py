@@ -22,7 +22,7 @@ else:
 
 
 def keep_batch_sharded(prefixes: tuple[str, ...]) -> None:
-    """Tells XLA that these targets may carry `mesh.sharding_attributes`."""
+    """Tells XLA that the targets with these prefixes may carry `mesh.sharding_attributes`."""
     for name in TARGETS:
         if name.startswith(prefixes):
             jax.ffi.register_ffi_target_as_batch_partitionable(name)

@@ -1,4 +1,4 @@
-"""Libraries that only some modules need."""
+"""Helpers for the optional libraries, such as Flax, that only some modules need."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Around imports: turns a missing library into the command that installs it."""
+    """Turns a failed import inside the block into an error that says how to install the extra."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""The one canonical form in which every back end receives a network's call."""
+"""Defines `Stack`, the one form in which every back end receives a network's call."""
 
 import dataclasses
 from typing import Any, Literal, TypeAlias
@@ -9,23 +9,24 @@ import numpy as np
 from jaxrnn._core.cell import Cell
 from jaxrnn._core.weights import Layers, Sizes, sizes_of
 
-# `(h,)`, or `(h, c)` for an LSTM.
+# A state is `(h,)`, or `(h, c)` for an LSTM.
 State: TypeAlias = tuple[jax.Array, ...]
-# `y` and the final state.
+# A call returns `y` and the final state.
 Results: TypeAlias = tuple[jax.Array, State]
-# What a skipped step outputs: zeros; the carried `h`; or that, once a real step has been read.
+# A skipped step outputs zeros (False), the carried `h` (True), or zeros until the first real step
+# and the carried `h` from then on ("after_first").
 RepeatOnSkip: TypeAlias = bool | Literal["after_first"]
 
 
 def static(**options: Any) -> Any:
-    """A dataclass field that is part of the pytree's structure."""
+    """Returns a dataclass field that is part of the pytree's structure, and not a leaf."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """A checked, time-major, non-empty stack of layers with no dropout between them.
+    """A stack of layers with its checked, time-major, non-empty inputs.
 
     The float arrays come in whatever types the user gave. A back end converts them, and returns
     `y` and the state in `dtype` or wider.
@@ -35,12 +36,13 @@ class Stack:
     x: jax.Array  # [T, B, I]; may hold NaN at skipped steps
     state: State  # each [layers*directions, B, width]
     cell: Cell = static()
-    dtype: np.dtype = static()  # of the user's `y`
+    dtype: np.dtype = static()  # the type of the user's `y`
     precision: Any = static()  # a pair of `lax.Precision`, or a dot algorithm
     lengths: jax.Array | None = None  # int32 [B], within 0..T
     mask: jax.Array | None = None  # bool [T, B]
     resets: jax.Array | None = None  # bool [T, B]
-    gains: jax.Array | None = None  # shaped like the first `h`; on `h` as it enters `w_hh`
+    # Recurrent dropout multiplies `h` by this as it enters `w_hh`. It is shaped like `state[0]`.
+    gains: jax.Array | None = None
     reverse: bool = static(default=False)
     repeat_on_skip: RepeatOnSkip = static(default=False)
     all_states: bool = static(default=False)  # the state returned then has a T axis before B

@@ -1,4 +1,4 @@
-"""The weights of one direction of one layer, and the check of a whole stack of them."""
+"""Defines `Weights`, and checks the shapes in a whole stack of layers."""
 
 import dataclasses
 from typing import Any, NamedTuple, TypeAlias
@@ -8,14 +8,15 @@ import jax
 from jaxrnn._core.arrays import as_float_array, check_shape
 from jaxrnn._core.cell import Cell
 
-# The weights that only some cells can have, each of which makes a cell variant.
+# Only some cells can have these weights. A cell that has one is a variant, which our kernels for
+# the standard cells cannot run.
 OPTIONAL = ("w_proj", "peepholes")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Weights:
-    """One direction of one layer, with G gates of H units.
+    """The weights of one direction of one layer, with G gates of H units.
 
     Gates lie side by side in PyTorch's and cuDNN's order: i, f, g, o for an LSTM and r, z, n
     for a GRU.
@@ -60,26 +61,28 @@ class Sizes(NamedTuple):
     output: int
 
     def state_widths(self, cell: Cell) -> tuple[int, ...]:
+        """Returns the width of each part of the cell's state: `h`, and then any `c`."""
         return (self.output, *[self.hidden] * (len(cell.states) - 1))
 
 
+# A cache of the sizes of layers that have passed `check_layers`, by their shapes and types.
 _passed: dict[tuple[Any, ...], Sizes] = {}
 
 
 def present(weights: Weights) -> dict[str, Any]:
-    """The fields that are not None."""
+    """Returns the fields that are not None, by name."""
     return {name: leaf for name, leaf in vars(weights).items() if leaf is not None}
 
 
 def variants(cell: Cell, layers: Layers) -> tuple[str, ...]:
-    """The names of the options and weights that set a network apart from the standard cell."""
+    """Returns the names of the options and weights that the standard cell lacks."""
     every = [weights for layer in layers for weights in layer]
     held = [name for name in OPTIONAL for w in every if getattr(w, name) is not None]
     return (*cell.options, *dict.fromkeys(held))
 
 
 def check_layers(layers: Any, cell: Cell) -> tuple[Layers, Sizes]:
-    """The layers with every leaf an array, and their sizes, after checking every shape."""
+    """Checks every shape, and returns the layers with every leaf an array, and their sizes."""
     _check_structure(layers)
     # Every eager call comes here, nearly always with arrays like those of the call before.
     leaves = [leaf for layer in layers for weights in layer for leaf in vars(weights).values()]
@@ -104,6 +107,7 @@ def check_layers(layers: Any, cell: Cell) -> tuple[Layers, Sizes]:
 
 
 def _check_structure(layers: Any) -> None:
+    """Raises unless `layers` is a tuple of tuples, all of one `Weights` or all of two."""
     if not isinstance(layers, tuple) or not all(
         isinstance(layer, tuple) and all(isinstance(weights, Weights) for weights in layer)
         for layer in layers
@@ -127,6 +131,7 @@ def _as_arrays(path: str, weights: Weights, needs_w_ih: bool) -> Weights:
 
 
 def sizes_of(layers: Layers, gates: int) -> Sizes:
+    """Returns the sizes that the first layer's weights imply, for a cell with so many gates."""
     first = layers[0][0]
     name, rows = ("w_hh", "H") if first.w_ih is None else ("w_ih", "input")
     shape = tuple(getattr(first, name).shape)
@@ -147,6 +152,7 @@ def sizes_of(layers: Layers, gates: int) -> Sizes:
 
 
 def _check_shapes(path: str, weights: Weights, cell: Cell, sizes: Sizes) -> None:
+    """Raises unless each weight has the shape that `sizes` implies, and suits the cell."""
     gates = cell.gates
     columns, label = gates * sizes.hidden, f"{gates}*H" if gates > 1 else "H"
     expected = {

@@ -1,1 +1,1 @@
-"""What the Flax NNX, Flax linen and Haiku modules share. Nothing here imports those libraries."""
+"""The code that the Flax NNX, Flax linen and Haiku modules share. It imports none of them."""

@@ -8,5 +8,8 @@ import jax.numpy as jnp
 
 
 def orthogonal(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
-    """Flax's default for recurrent weights, also in the 16-bit types, which have no QR."""
+    """Returns Flax's default recurrent weights.
+
+    It works in float32, since QR has no 16-bit form.
+    """
     return jax.nn.initializers.orthogonal()(key, shape, jnp.float32).astype(dtype)

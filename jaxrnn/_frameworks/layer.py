@@ -1,4 +1,8 @@
-"""A whole-sequence layer, apart from how a library stores parameters and hands out keys."""
+"""The part of a whole-sequence layer that is the same in Flax NNX, Flax linen and Haiku.
+
+Each of those modules holds a `Layer`, and supplies only its library's ways to store a parameter and
+to draw a random key.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,8 +16,8 @@ from jaxrnn._core.arrays import as_float_array, as_float_type
 from jaxrnn._core.weights import Weights
 from jaxrnn._network.networks import LSTM, Network, weight_shapes
 
-# From a parameter's name, its role, its shape and how it is drawn to the parameter.
-# The role picks the initialiser: "kernel", "recurrent_kernel", "bias" or "peepholes".
+# Such a function returns a parameter, given its name, its role, its shape and how it is drawn. The
+# role picks the initialiser: "kernel", "recurrent_kernel", "bias" or "peepholes".
 GetParameter = Callable[[str, str, tuple[int, ...], "Draw"], Any]
 _ROLES = {
     "w_ih": "kernel",
@@ -32,7 +36,10 @@ class Draw(NamedTuple):
     is_zero: bool  # `b_ih` takes the whole bias, so `b_hh` starts at zero
 
     def __call__(self, block: Callable[[int, tuple[int, ...]], Any], shape: tuple[int, ...]) -> Any:
-        """`block(n, shape)` may return an array in a pytree, such as a box with a sharding."""
+        """Returns the parameter, joined from a call of `block(n, shape)` for each gate `n`.
+
+        A block may be an array inside a pytree, such as a box with a sharding.
+        """
         gate = (*shape[:-1], shape[-1] // self.blocks)
         try:
             parts = [block(n, gate) for n in range(self.blocks)]
@@ -46,7 +53,11 @@ class Draw(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """`options` holds the network's own, and an LSTM's `proj_size` and `peepholes`."""
+    """A layer's settings, from which it builds and calls a network.
+
+    `options` holds the network's own, and an LSTM's `proj_size` and `peepholes`. Pickles of NNX
+    layers hold this class's module, name and fields.
+    """
 
     network_class: type[Network]
     hidden_size: int
@@ -59,7 +70,10 @@ class Layer:
     recurrent_dropout: float = 0.0
 
     def network(self, input_size: int, get: GetParameter) -> Network:
-        """Checkpoints hold the parameters' names: `w_ih_l0`, `b_hh_l1_reverse` and so on."""
+        """Returns the network whose weights are the parameters that `get` gives.
+
+        Checkpoints hold the parameters' names: `w_ih_l0`, `b_hh_l1_reverse` and so on.
+        """
         check_rate("dropout", self.dropout)
         check_rate("recurrent_dropout", self.recurrent_dropout)
         options = dict(self.options)
@@ -97,7 +111,10 @@ class Layer:
         next_key: Callable[[], jax.Array],
         arguments: dict[str, Any],
     ) -> tuple[jax.Array, Any]:
-        """A key is drawn only if something will be dropped, and the call brings none."""
+        """Calls the network with the layer's type and dropout rates, and returns `(y, state)`.
+
+        `next_key` is called only if something will be dropped and the call brings no key.
+        """
         network, x = self._in_its_type(network, x)
         names = ("dropout", "recurrent_dropout")
         rates = {name: check_rate(name, arguments.pop(name, getattr(self, name))) for name in names}
@@ -116,12 +133,13 @@ class Layer:
         return network.step(x, state, **arguments)
 
     def initial_state(self, batch_size: int | None, dtype: Any, param_dtype: Any) -> Any:
-        """Needs no parameters, since the state's shape does not depend on the input's width."""
+        """Returns the zero state. It needs no parameters, since only their shapes matter."""
         own = as_float_type("dtype", param_dtype if self.dtype is None else self.dtype)
         shapes = self.network(1, lambda _, __, shape, ___: jax.ShapeDtypeStruct(shape, own))
         return shapes.initial_state(batch_size, dtype)
 
     def _in_its_type(self, network: Network, x: Any) -> tuple[Network, Any]:
+        """Returns the network and `x` cast to the layer's `dtype`, if it has one."""
         if self.dtype is None:
             return network, x
         dtype = as_float_type("dtype", self.dtype)
@@ -129,6 +147,7 @@ class Layer:
 
 
 def input_size_of(x: Any, one_step: bool = False) -> int:
+    """Returns the width I of a layer's input, after checking its rank."""
     shape = as_float_array("x", x).shape
     if len(shape) + one_step not in (2, 3) or shape[-1] == 0:
         shapes = "[B, I] or [I]" if one_step else "[B, T, I], [T, B, I] or [T, I]"

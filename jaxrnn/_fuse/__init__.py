@@ -1,1 +1,1 @@
-"""`fuse` and `scan`: finds the scans in a function, and gives each to what runs it fastest."""
+"""The code behind `fuse` and `scan`, which gives each scan to whatever runs it fastest."""

@@ -24,7 +24,10 @@ def _nothing(fingerprint: Hashable) -> None:
 
 
 def _fingerprint(jaxpr: Any) -> Hashable | None:
-    """Returns None for one that holds an array or a function, which cannot be compared."""
+    """Returns a hashable description of a jaxpr's operations, types and scalar constants.
+
+    Returns None if the jaxpr holds an array or a function, since those cannot be compared.
+    """
     body = graph.inlined(graph.read(jaxpr))
     made = [*body.inputs, *(value for op in body.ops for value in op.outputs)]
     read = [*(value for op in body.ops for value in op.inputs), *body.outputs]

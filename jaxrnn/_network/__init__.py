@@ -1,1 +1,1 @@
-"""The networks as pytrees, and a call from its checked arguments to its results."""
+"""The networks as pytrees, and the code that takes a call from its arguments to its results."""

@@ -1,4 +1,8 @@
-"""From checked arguments to results: sharding, layout, empty inputs, dropout and result types."""
+"""Runs a network's checked call on the back end that was chosen for it.
+
+This does all that is the same for every back end: it converts the call to a time-major `Stack`,
+draws the dropout masks, answers empty calls, and gives the results their layout, type and sharding.
+"""
 
 import dataclasses
 import functools
@@ -17,9 +21,10 @@ from jaxrnn._core.stack import Results, Stack
 
 @functools.partial(jax.jit, static_argnames="choice")
 def execute(arguments: Arguments, choice: Choice) -> Results:
-    """With explicit mesh axes a call states its results' sharding, and leaves the rest to XLA.
+    """Returns `y` and the final state, in the user's layout and types.
 
-    `y` is sharded like `x` but for its last axis, and the state like the batch.
+    With explicit mesh axes, `y` is sharded like `x` but for its last axis, and the state like the
+    batch. The sharding of everything in between is left to XLA.
     """
     mesh = explicit_mesh(map(jax.typeof, jax.tree.leaves(arguments)))
     if mesh is None:
@@ -53,11 +58,13 @@ def _execute(choice: Choice, batch_axes: tuple[str, ...] | None, arguments: Argu
 
 
 def _absent(arguments: Arguments) -> tuple[int, ...]:
-    """The places of the axes that a stack has and the user's `x` lacks."""
+    """Returns the positions of those of a stack's axes T and B that the user's `x` lacks."""
     return tuple(n for n, axis in enumerate("TB") if axis not in arguments.axes)
 
 
 def _as_stack(given: Arguments, batch_axes: tuple[str, ...] | None) -> Stack:
+    """Returns the call as a time-major `Stack`, with zeros for a state that was not given."""
+
     def time_major(array: jax.Array) -> jax.Array:
         return (
             array.swapaxes(0, 1) if given.axes == "BT" else jnp.expand_dims(array, _absent(given))
@@ -94,6 +101,7 @@ def _as_stack(given: Arguments, batch_axes: tuple[str, ...] | None) -> Stack:
 
 
 def _clamp(lengths: jax.Array, steps: Dimension) -> jax.Array:
+    """Returns the lengths as int32, clamped to 0..steps."""
     # Wide types are bounded before the cast, or they would wrap; narrow ones cannot hold T.
     if lengths.dtype.itemsize >= 4:
         lengths = jnp.clip(lengths, 0, jnp.iinfo(jnp.int32).max)
@@ -101,7 +109,10 @@ def _clamp(lengths: jax.Array, steps: Dimension) -> jax.Array:
 
 
 def _dropped(array: jax.Array, rate: Any, key: Any, stream: int) -> jax.Array:
-    """Masks are drawn outside the back ends, so that one key gives one mask on all of them."""
+    """Returns the array after dropout. Each `stream` draws another mask from the same key.
+
+    Masks are drawn outside the back ends, so that one key gives one mask on all of them.
+    """
     draws = jax.random.uniform(jax.random.fold_in(key, stream), array.shape, jnp.float32)
     rate = float(rate) if isinstance(rate, float) else rate
     rate = jnp.clip(jnp.asarray(rate, widened_type(array.dtype)), 0, 1 - 2**-24)  # if traced
@@ -110,6 +121,7 @@ def _dropped(array: jax.Array, rate: Any, key: Any, stream: int) -> jax.Array:
 
 
 def _run_with_dropout(choice: Choice, stack: Stack, rate: Any, key: Any) -> Results:
+    """Runs the stack one layer at a time, with dropout on the input of each but the first."""
     y, states = stack.x, []
     for n, layer in enumerate(stack.layers):
         if n:

@@ -1,4 +1,4 @@
-"""`jax.export`, with this package's custom calls allowed."""
+"""Defines `jaxrnn.export`, which is `jax.export.export` with our custom calls allowed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from jaxrnn._core import native
 
 
 def export(jitted: Any, **options: Any) -> Callable[..., jax.export.Exported]:
-    """`jax.export.export` that keeps this package's kernels in the program.
+    """Exports a function as `jax.export.export` does, but keeps our kernels in the program.
 
     Plain `jax.export.export` gives pure JAX, since it refuses custom calls that it cannot vouch
     for. Ours have versioned names and keep their meaning in every later release, so this result

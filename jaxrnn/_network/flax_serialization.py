@@ -1,4 +1,4 @@
-"""Networks as the nested dicts that `flax.serialization` stores.
+"""Converts networks to and from the nested dicts that `flax.serialization` stores.
 
 Flax looks a class up in a table of its own, and not among JAX's pytrees. As for Flax's own
 dataclasses, only the leaves are stored, and the options come from the target of a restore.
@@ -35,6 +35,7 @@ def _to_state_dict(serialization: ModuleType, value: Any) -> dict[str, Any]:
 
 
 def _from_state_dict(serialization: ModuleType, target: Any, state: Any) -> Any:
+    """Returns `target` with the leaves that a state dict holds."""
     if isinstance(state, type(target)):  # state dicts of earlier releases hold whole networks
         return state
     fields = _stored_fields(target)

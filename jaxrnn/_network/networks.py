@@ -1,4 +1,4 @@
-"""`LSTM`, `GRU` and `SimpleRNN`."""
+"""The public networks `LSTM`, `GRU` and `SimpleRNN`, and the class that they share."""
 
 import contextlib
 import dataclasses
@@ -30,11 +30,13 @@ from jaxrnn._core.weights import Layers, Sizes, Weights, present
 from jaxrnn._network.execute import execute
 
 Shapes = list[list[dict[str, tuple[int, ...]]]]
-# Far above real use. Beyond them a size could overflow inside XLA, which ends the process.
+# The largest hidden size, input size and number of layers. They are far above real use, and beyond
+# them a size could overflow inside XLA, which ends the process.
 _WIDEST, _LARGEST_INPUT, _DEEPEST = 2**17, 2**26, 2**12
 
 
 def _option(default: Any) -> Any:
+    """Returns a keyword-only field that is part of the pytree's structure."""
     return dataclasses.field(default=default, kw_only=True, metadata={"static": True})
 
 
@@ -84,7 +86,7 @@ class Network:
         dtype: DTypeLike = jnp.float32,
         **options: Any,
     ) -> Self:
-        """A network with every weight drawn uniformly from ±1/√H.
+        """Returns a network with every weight drawn uniformly from ±1/√H.
 
         Args:
             key: One key from `jax.random.key`.
@@ -103,6 +105,7 @@ class Network:
     def _draw(
         cls, key: jax.Array, shapes: Shapes, dtype: DTypeLike, options: dict[str, Any]
     ) -> Self:
+        """Returns a network with random weights of these shapes."""
         check_key(key)
         dtype = as_float_type("dtype", dtype)
         bound = 1 / math.sqrt(shapes[0][0]["w_ih"][1] // cls._cell_class.gates)
@@ -189,7 +192,7 @@ class Network:
         resets: Any = None,
         precision: jax.lax.PrecisionLike = None,
     ) -> tuple[jax.Array, Any]:
-        """One step of a network that reads only forwards, as for acting or decoding.
+        """Runs one step of a network that reads only forwards, as for acting or decoding.
 
         Args:
             x: `[B, I]`, or `[I]` with no B axis anywhere.
@@ -218,7 +221,7 @@ class Network:
         return explain(checked.case(), checked.placed(), implementation)
 
     def initial_state(self, batch_size: int | None = None, dtype: DTypeLike | None = None) -> Any:
-        """The zero state, as for the first carry of a `lax.scan` over chunks.
+        """Returns the zero state, as for the first carry of a `lax.scan` over chunks.
 
         Args:
             batch_size: B; None for one sequence, with no B axis.
@@ -299,7 +302,7 @@ class LSTM(Network):
         forget_bias: float | None = None,
         **options: Any,
     ) -> Self:
-        """As the other networks' `init`, with three more arguments.
+        """Returns a random LSTM. It takes the other networks' arguments, and three more.
 
         Args:
             proj_size: P, the width to which `w_proj` takes `h`; None for no projection.
@@ -363,6 +366,7 @@ class SimpleRNN(Network):
 
 
 def run(arguments: Arguments, implementation: str | None = None) -> tuple[jax.Array, Any]:
+    """Chooses a back end for checked arguments, runs the call, and returns `(y, state)`."""
     case, notes = arguments.case(), settings.notes.value
     chosen = choose(case, arguments.placed(), implementation, may_trial=notes is None)
     with contextlib.nullcontext() if notes is None else notes.marking(chosen):
@@ -371,7 +375,7 @@ def run(arguments: Arguments, implementation: str | None = None) -> tuple[jax.Ar
 
 
 def cell_of(network: Network) -> Cell:
-    """The network's cell, with its options checked."""
+    """Returns the network's cell, after checking its options."""
     clip = network.gate_clip
     if clip is not None:
         if isinstance(clip, bool) or not isinstance(clip, numbers.Real):
@@ -391,6 +395,7 @@ def cell_of(network: Network) -> Cell:
 
 
 def as_activation(name: str, activation: Any) -> Activation:
+    """Returns the function for an option, which may be a name in `jax.nn` or a function."""
     function = getattr(jax.nn, activation, None) if isinstance(activation, str) else activation
     if not callable(function):
         error = ValueError if isinstance(activation, str) else TypeError
@@ -399,6 +404,7 @@ def as_activation(name: str, activation: Any) -> Activation:
 
 
 def checked_layers(network: Network) -> tuple[Layers, Sizes]:
+    """Returns the network's layers and sizes, after checking its options and shapes."""
     return check_network(cell_of(network), network.reverse, network.layers)
 
 
@@ -412,7 +418,7 @@ def weight_shapes(
     proj_size: int | None = None,
     peepholes: bool = False,
 ) -> Shapes:
-    """For each layer and direction, the shape of each weight that is present."""
+    """Returns for each layer and direction the shape of each weight that is present."""
     hidden = as_size("hidden_size", hidden_size, _WIDEST)
     output = hidden if proj_size is None else as_size("proj_size", proj_size, _WIDEST)
     columns = network_class._cell_class.gates * hidden
@@ -432,7 +438,7 @@ def weight_shapes(
 
 
 def _path_in_jax(value: Any) -> str | None:
-    """Such as "jax.nn:relu", if the value is a public function of JAX."""
+    """Returns a path such as "jax.nn:relu" for a public function of JAX, and otherwise None."""
     name = getattr(value, "__name__", None)
     for module in (jax.nn, jnp, jax.lax):
         if isinstance(name, str) and vars(module).get(name) is value:
@@ -441,4 +447,5 @@ def _path_in_jax(value: Any) -> str | None:
 
 
 def _as_public(state: State) -> Any:
+    """Returns the state as users get it: `(h, c)` for an LSTM, and otherwise `h` alone."""
     return state if len(state) == 2 else state[0]

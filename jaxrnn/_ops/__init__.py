@@ -1,1 +1,1 @@
-"""The primitives and their rules. Each leaves its lowering to a back end."""
+"""Our JAX primitives, with their derivative and batching rules. Back ends lower them."""

@@ -1,4 +1,4 @@
-"""What this package's primitives have in common."""
+"""Helpers for defining this package's JAX primitives."""
 
 import contextlib
 import dataclasses
@@ -17,14 +17,18 @@ from jaxrnn._core.cell import Cell
 from jaxrnn._core.devices import GPU_PLATFORMS
 
 Item = TypeVar("Item")
-# From primals and linear inputs to results.
+# Such a function maps named primals and named linear inputs to named results.
 NamedFunction: TypeAlias = Callable[[Arrays, Arrays], Arrays]
-# Prefixes of names, each shaped like the name that follows it. Exported programs hold them.
+# A second derivative names the cotangent of `h` as `bar_h`, and the tangent of a residual `h` as
+# `moved_h`. Exported programs hold these prefixes, so they cannot change.
 COTANGENT, TANGENT = "bar_", "moved_"
 
 
 def new_primitive(name: str, result_types: Callable[..., list[Any]]) -> Primitive:
-    """A primitive with a list of results and hashable parameters, which also runs outside `jit`."""
+    """Returns a new primitive with a list of results, which also runs outside `jit`.
+
+    Its parameters must be hashable.
+    """
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
@@ -33,7 +37,10 @@ def new_primitive(name: str, result_types: Callable[..., list[Any]]) -> Primitiv
 
 
 def lower_by_platform(primitive: Primitive, rule: Callable[..., Any]) -> None:
-    """`rule` gets the platform, or None for any other. So one trace runs on any device."""
+    """Registers `rule(platform, context, *operands, **params)` as the lowering on every platform.
+
+    `platform` is "cpu", "cuda", "rocm", or None for any other. So one trace runs on any device.
+    """
 
     def lower(platform: str | None, context: Any, *operands: Any, **params: Any) -> Any:
         with with_types_of(context.avals_in):
@@ -44,12 +51,16 @@ def lower_by_platform(primitive: Primitive, rule: Callable[..., Any]) -> None:
 
 
 def with_types_of(values: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
-    """Allows 64-bit types if a value has one. A rule may run after a local `enable_x64` ends."""
+    """Returns a context that allows 64-bit types, if one of the values has such a type.
+
+    A rule may run after the user's own `enable_x64` block has ended.
+    """
     is_wide = any(value.dtype in (jnp.float64, jnp.int64, jnp.uint64) for value in values)
     return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
 def nonzero(tangents: dict[str, Any]) -> Arrays:
+    """Returns the tangents that are not symbolic zeros."""
     return {name: tangent for name, tangent in tangents.items() if type(tangent) is not ad.Zero}
 
 
@@ -74,7 +85,10 @@ class NamedCall:
     results: tuple[str, ...] = ()
 
     def named(self, operands: Sequence[Item]) -> tuple[dict[str, Item], dict[str, Item]]:
-        """The primals and linear inputs, or anything else of which each operand has one."""
+        """Splits the operands into a dict of the primals and a dict of the linear inputs.
+
+        It serves any list that has an item for each operand, such as their tangents or types.
+        """
         count = len(self.primals)
         return (
             dict(zip(self.primals, operands[:count], strict=True)),
@@ -84,20 +98,25 @@ class NamedCall:
     def on(
         self, primals: Arrays, linear: Arrays, results: Iterable[str]
     ) -> tuple[Self, list[jax.Array]]:
-        """A call like this one on other operands and for other results, and those operands."""
+        """Returns a call like this one for other operands and results, and its list of operands."""
         p, u, r = (tuple(sorted(set(names))) for names in (primals, linear, results))
         call = dataclasses.replace(self, primals=p, linear=u, results=r)
         return call, [primals[name] for name in p] + [linear[name] for name in u]
 
     def in_order(self, results: Arrays) -> list[jax.Array]:
+        """Returns named results as the list that the primitive gives."""
         return [results[name] for name in self.results]
 
     def jvp_results(self, outputs: Arrays, tangents: Arrays) -> tuple[list[Any], list[Any]]:
+        """Returns the two lists that a JVP rule gives.
+
+        An absent tangent becomes a symbolic zero.
+        """
         zeros: Any = {name: zero_tangent(outputs[name]) for name in self.results}
         return self.in_order(outputs), self.in_order(zeros | tangents)
 
     def lower_as(self, function: NamedFunction, context: Any, *operands: Any) -> Any:
-        """Lowers the call as a JAX function."""
+        """Lowers the call by tracing `function(primals, linear)`, which computes its results."""
         rule = mlir.lower_fun(lambda *a: self.in_order(function(*self.named(a))), True)
         return rule(context, *operands)
 
@@ -107,7 +126,10 @@ class NamedCall:
 
 
 def drop_unused_results(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """The `dce_rules` entry for a `NamedCall`. What precedes the equation varies by JAX."""
+    """Removes the unused results from an equation, as the `dce_rules` entry of a `NamedCall`.
+
+    The arguments before `equation` differ between JAX versions, so only the last is read.
+    """
     equation = rest[-1]
     if not any(used):
         return [False] * len(equation.invars), None
@@ -125,6 +147,7 @@ def _compiled(primitive: Primitive, params: tuple[Any, ...], *operands: jax.Arra
 
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    """Runs a primitive outside `jit` by compiling it alone, and honours JAX's checks for NaN."""
     watched = {"nan": jax.debug_nans.value, "inf": jax.debug_infs.value}
     if not any(watched.values()):
         with jax.disable_jit(False):

@@ -23,6 +23,7 @@ _SAMPLE_LENGTH = 400
 
 
 def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, str]:
+    """Returns the checked options and the text to learn from."""
     parser = argparse.ArgumentParser("python -m jaxrnn.demo", description=__doc__)
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="by default, Python's language reference"
@@ -50,6 +51,7 @@ def parse_arguments(argv: list[str] | None) -> tuple[argparse.Namespace, str]:
 
 
 def train(model: Model, text: np.ndarray, steps: int, penalty: float) -> Model:
+    """Returns the model after `steps` updates of AdamW on random windows of the text."""
     schedule = optax.warmup_cosine_decay_schedule(0, _LEARNING_RATE, steps // 30, steps)
     optimiser = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=0.05))
 
@@ -70,6 +72,7 @@ def train(model: Model, text: np.ndarray, steps: int, penalty: float) -> Model:
 
 
 def held_out_nats(model: Model, blocks: np.ndarray) -> float:
+    """Returns the mean loss on the held-out blocks, in nats per character."""
     parts = np.split(blocks, range(_BATCH, len(blocks), _BATCH))  # which bounds the memory
     nats = [jax.jit(loss)(model, part.T)[1] for part in parts]
     return float(np.average(nats, weights=[len(part) for part in parts]))

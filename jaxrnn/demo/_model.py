@@ -1,4 +1,4 @@
-"""An embedding, an LSTM and a linear read-out."""
+"""The demo's model, which is an embedding, an LSTM and a linear read-out."""
 
 from typing import Any, NamedTuple
 
@@ -28,13 +28,13 @@ class Model(NamedTuple):
         )
 
     def logits(self, x: jax.Array, state: Any = None) -> tuple[jax.Array, Any]:
-        """For embedded characters `[T, B, I]`."""
+        """Returns the next characters' logits and the state, for embedded ones `[T, B, I]`."""
         y, state = self.lstm(x, state, time_major=True)
         return y @ self.read_out + self.bias, state
 
 
 def loss(model: Model, text: jax.Array, penalty: float = 0.0) -> tuple[jax.Array, jax.Array]:
-    """The objective on characters `[T, B]`, and the nats per character alone.
+    """Returns the objective on characters `[T, B]`, and the nats per character alone.
 
     The penalty is on the squared gradient of the nats in the embedded input, so training with it
     takes a second derivative.
@@ -54,7 +54,7 @@ def loss(model: Model, text: jax.Array, penalty: float = 0.0) -> tuple[jax.Array
 
 @jax.jit
 def sample(model: Model, first: jax.Array, keys: jax.Array) -> jax.Array:
-    """One character for each key, each fed back as the next step's input."""
+    """Returns one sampled character for each key. Each is fed back as the next step's input."""
 
     def step(carry: tuple[jax.Array, Any], key: jax.Array) -> tuple[Any, jax.Array]:
         character, state = carry

@@ -1,4 +1,4 @@
-"""The text to learn from."""
+"""Reads the demo's text, and splits it into a part to train on and a part to hold out."""
 
 import json
 import re
@@ -16,11 +16,11 @@ SHORTEST_TEXT = _HELD_OUT_EVERY * (WINDOW + 1)
 
 
 class TextError(Exception):
-    """The file cannot be learnt from."""
+    """Raised for a file that cannot be learnt from. Its text continues the file's name."""
 
 
 class Corpus(NamedTuple):
-    """Characters as indices into `alphabet`."""
+    """A text whose characters are encoded as indices into `alphabet`."""
 
     alphabet: str
     training: np.ndarray  # [characters]
@@ -28,7 +28,10 @@ class Corpus(NamedTuple):
 
 
 def builtin_text() -> str:
-    """Python's language reference. Its topics overlap, and a repeat would leak into the test."""
+    """Returns Python's language reference, without the paragraphs that its topics repeat.
+
+    A repeat could lie in both the training text and the held-out text.
+    """
     from pydoc_data.topics import topics
 
     paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
@@ -36,7 +39,9 @@ def builtin_text() -> str:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32. Older encodings can only be guessed at, so they are refused.
+    """Returns the text of a file in UTF-8, UTF-16 or UTF-32, or raises `TextError`.
+
+    Older encodings can only be guessed at, so they are refused.
 
     Line endings, the form of accents and the end of the file depend on the editor, not on the
     text, so each is made uniform.
@@ -63,7 +68,7 @@ def read_text(path: Path) -> str:
 
 
 def split(text: str) -> Corpus:
-    """Holds every tenth block of the text out."""
+    """Returns the encoded text, with every tenth block of it held out."""
     alphabet = "".join(sorted(set(text)))
     index = {character: n for n, character in enumerate(alphabet)}
     codes = np.array([index[character] for character in text], np.int32)

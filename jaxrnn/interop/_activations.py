@@ -1,4 +1,4 @@
-"""Other libraries' activations that `jax.nn` has no name for."""
+"""Defines the activations of Keras and ONNX that `jax.nn` has no name for."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,7 +19,9 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Parametrised:
-    """Unlike a closure, it pickles, and two imports of one model get equal pytree structures.
+    """One of the activations above, with its parameters.
+
+    Unlike a closure, it pickles, and two imports of one model get equal pytree structures.
 
     Pickles hold this class's module and name, and the names above.
     """

@@ -1,4 +1,4 @@
-"""How conversions say what stands in their way."""
+"""The argument checks, errors and warnings that the conversions share."""
 
 import contextlib
 import inspect
@@ -11,14 +11,14 @@ from jaxrnn._network.networks import Network, checked_layers
 
 
 def class_name(value: Any) -> str:
-    """With its module, since every library has a class named LSTM."""
+    """Returns the name of a value's class with its module, since every library has an LSTM."""
     kind = type(value)
     module = "jaxrnn" if isinstance(value, Network) else kind.__module__
     return kind.__name__ if module == "builtins" else f"{module}.{kind.__name__}"
 
 
 def layers_of(name: str, network: Any) -> tuple[Layers, Sizes]:
-    """The checked layers of an argument that must be a network."""
+    """Returns the checked layers and sizes of the argument `name`, which must be a network."""
     if isinstance(network, Network):
         return checked_layers(network)
     is_layer = any(kind.__module__.startswith("jaxrnn.") for kind in type(network).__mro__)
@@ -29,7 +29,10 @@ def layers_of(name: str, network: Any) -> tuple[Layers, Sizes]:
 
 
 def check_ignore(ignore: Any, known: Iterable[str]) -> set[str]:
-    """Returns the names in `ignore`: what the caller takes on, so that it need not be refused."""
+    """Returns the names in `ignore`, which must all be `known`.
+
+    Each names something that a network does not carry, and that the caller will see to.
+    """
     if not isinstance(ignore, Iterable) or isinstance(ignore, Mapping):
         raise TypeError(f"ignore must be a list of names, got {ignore!r}")
     names, choices = [ignore] if isinstance(ignore, str) else list(ignore), sorted(known)

@@ -1,4 +1,4 @@
-"""cuDNN's single weight vector. No GPU or library is needed."""
+"""Converts networks to and from cuDNN's single weight vector, without a GPU or the library."""
 
 import dataclasses
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ Like = TypeVar("Like", bound=Network)
 
 
 def to_cudnn(rnn: Network) -> jax.Array:
-    """The weights as cuDNN's single vector, which `jax.experimental.rnn` also uses.
+    """Returns the weights as cuDNN's single vector, which `jax.experimental.rnn` also uses.
 
     The vector has the weights' promoted type and both biases; absent ones become zeros. It does
     not name its cell, so run a ReLU network's vector in cuDNN's ReLU mode.
@@ -35,7 +35,9 @@ def to_cudnn(rnn: Network) -> jax.Array:
 
 
 def from_cudnn(flat: Any, like: Like) -> Like:
-    """A network with the class, options and shapes of `like`, and the weights and type of `flat`.
+    """Returns a network with the class, options and shapes of `like`, and the weights of `flat`.
+
+    The weights keep the type of `flat`.
 
     Args:
         flat: cuDNN's weight vector, with both biases.
@@ -54,6 +56,7 @@ def from_cudnn(flat: Any, like: Like) -> Like:
     )
 
     def as_in_like(new: Weights, old: Weights) -> Weights:
+        """Returns `new` without the biases that `old` lacks, which must be zero."""
         kept = present(new)
         for name in sorted(kept.keys() - present(old).keys()):
             if (values := concrete(kept[name])) is None:
@@ -68,6 +71,7 @@ def from_cudnn(flat: Any, like: Like) -> Like:
 
 
 def _check(name: str, network: Any) -> tuple[Layers, Sizes]:
+    """Returns a network's layers and sizes. Raises if it has something that cuDNN lacks."""
     layers, sizes = layers_of(name, network)
     cell = cell_of(network)
     lacking = Cudnn().lacking(cell, variants(cell, layers), sizes)

@@ -1,4 +1,8 @@
-"""What the formats share that keep one array under each name, such as `weight_hh_l1_reverse`."""
+"""Converts between layers and flat dicts of arrays, with names such as `weight_hh_l1_reverse`.
+
+PyTorch's state dicts and the parameters of our Flax and Haiku layers are both of that form. They
+differ in their names, so here an array is known by its layer, direction and field.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +13,7 @@ from jaxrnn._core.weights import Layers, Weights, present
 from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN, checked_layers
 from jaxrnn.interop._checks import refusing
 
+# A network's class follows from its number of gates.
 _CLASSES: dict[int, type[Network]] = {4: LSTM, 3: GRU, 1: SimpleRNN}
 # Whichever of a group's weights one layer has, these formats hold them all in every layer.
 _TOGETHER = (("b_ih", "b_hh"), ("w_proj",), ("peepholes",))
@@ -16,7 +21,7 @@ _MATRICES = ("w_ih", "w_hh", "w_proj", "peepholes")
 
 
 class Place(NamedTuple):
-    """Where an array belongs: `field` is one of `Weights`."""
+    """Says where an array belongs in a network. `field` names a field of `Weights`."""
 
     layer: int
     direction: int
@@ -28,7 +33,7 @@ class Place(NamedTuple):
 
 
 def flatten(layers: Layers) -> dict[Place, Any]:
-    """Every weight, with zeros for the biases and peepholes that only some layers have."""
+    """Returns every weight, with zeros for the biases and peepholes that only some layers have."""
     fields = _fields(name for layer in layers for weights in layer for name in present(weights))
     arrays = {}
     for n, layer in enumerate(layers):
@@ -49,7 +54,11 @@ def assemble(
     name_of: Callable[[Place], str],
     optional: tuple[str, ...] = (),
 ) -> tuple[type[Network], Layers]:
-    """The class that the shapes imply, and the layers. Only `optional` fields may have gaps."""
+    """Returns the class of network that the shapes imply, and its checked layers.
+
+    Only the `optional` fields may be absent from some layers. Errors call the source `argument`,
+    and each array what `name_of` gives.
+    """
     fields = _fields(place.field for place in arrays)
 
     def weights(n: int, d: int) -> Weights:
@@ -80,7 +89,7 @@ def assemble(
 
 
 def nested(source: Mapping[Any, Any], path: str) -> Iterator[tuple[str, Mapping[Any, Any]]]:
-    """The mappings within a mapping, each with the expression that reaches it."""
+    """Yields the mappings within a mapping, each with the expression that reaches it."""
     for key, value in source.items():
         if isinstance(value, Mapping):
             yield f"{path}[{key!r}]", value
@@ -88,5 +97,6 @@ def nested(source: Mapping[Any, Any], path: str) -> Iterator[tuple[str, Mapping[
 
 
 def _fields(held: Iterable[str]) -> list[str]:
+    """Returns the fields that every layer must have, given those that some layer has."""
     held = set(held)
     return ["w_ih", "w_hh", *(f for group in _TOGETHER if held.intersection(group) for f in group)]

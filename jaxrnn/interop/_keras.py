@@ -1,4 +1,4 @@
-"""Keras's recurrent layers. Keras itself is never imported."""
+"""Imports Keras's recurrent layers, without importing Keras itself."""
 
 import dataclasses
 import inspect
@@ -43,7 +43,7 @@ _ACTIVATIONS: dict[str, Any] = {name: name for name in _AS_IN_JAX} | {
 
 
 def from_keras(layer: Any, *, ignore: Iterable[str] = ()) -> Network:
-    """A network with a copy of the weights of a built layer of Keras 2 or 3.
+    """Returns a network with a copy of the weights of a built layer of Keras 2 or 3.
 
     The layer is an `LSTM`, a `GRU`, a `SimpleRNN`, an `RNN` around one of their cells or a stack
     of them, or a concatenating `Bidirectional` around any of these. The network's
@@ -83,22 +83,31 @@ def from_keras(layer: Any, *, ignore: Iterable[str] = ()) -> Network:
 
 
 def _keras_name(thing: Any) -> str | None:
-    """Its name if Keras defines it. A user's subclass or function could compute anything."""
+    """Returns the name of a class or function if Keras defines it, and otherwise None.
+
+    A user's subclass or function could compute anything, whatever its name.
+    """
     is_keras = (getattr(thing, "__module__", None) or "").startswith(_PACKAGES)
     return getattr(thing, "__name__", None) if is_keras else None
 
 
 def _check_call(layer: Any) -> None:
+    """Raises if the `call` method of this one layer or cell has been replaced."""
     if "call" in vars(layer) and getattr(layer.call, "__func__", None) is not type(layer).call:
         raise ValueError(f"layer {layer.name!r} has its own call, which cannot be represented")
 
 
 def _formula(network: Network) -> Any:
+    """Returns a value that compares networks by class and by every option but `reverse`."""
     return jax.tree.structure(dataclasses.replace(network, layers=(), reverse=False))
 
 
 def _both_directions(forward: Network, backward: Network) -> Network:
-    """In Keras each direction's stack reads only its own outputs, so zeros face the other's."""
+    """Returns the bidirectional network that joins a forward and a backward one.
+
+    In Keras each direction's stack reads only its own outputs, whereas our later layers read both
+    directions'. So their `w_ih` gets rows of zeros for the other direction.
+    """
     if forward.reverse or not backward.reverse or _formula(forward) != _formula(backward):
         raise ValueError(
             "layer must read forwards first, with one cell and formula in both directions"
@@ -117,6 +126,7 @@ def _both_directions(forward: Network, backward: Network) -> Network:
 
 
 def _one_direction(layer: Any) -> Network:
+    """Returns the network for a layer that reads in one direction, with a layer for each cell."""
     if _keras_name(type(layer)) not in _LAYERS:
         advice = "; pass model.get_layer(name)" if hasattr(layer, "get_layer") else ""
         raise ValueError(
@@ -163,6 +173,7 @@ def _repeat_on_skip(layer: Any) -> RepeatOnSkip:
 
 
 def _cells(cell: Any) -> list[Any]:
+    """Returns the cells in a `StackedRNNCells`, at any depth, or any other cell by itself."""
     if _keras_name(type(cell)) != "StackedRNNCells":
         return [cell]
     _check_call(cell)
@@ -170,6 +181,7 @@ def _cells(cell: Any) -> list[Any]:
 
 
 def _from_cell(cell: Any) -> Network:
+    """Returns a network of one layer with a cell's weights, in our order of the gates."""
     network_class = _CELLS.get(_keras_name(type(cell)) or "")
     # TensorFlow 1's cells have the same names and other formulas, but no such attribute.
     if network_class is None or not hasattr(cell, "recurrent_dropout"):
@@ -206,6 +218,7 @@ def _from_cell(cell: Any) -> Network:
 
 
 def _activation(cell: Any, attribute: str) -> Any:
+    """Returns our equivalent of the activation in one of a cell's attributes."""
     function = getattr(cell, attribute)
     name = _keras_name(function)
     if name not in _ACTIVATIONS:
@@ -220,7 +233,10 @@ def _activation(cell: Any, attribute: str) -> Any:
 
 
 def _is_from_keras_2(thing: Any) -> bool:
-    """Its layers and functions take only TensorFlow's tensors, so they cannot be tried."""
+    """Returns whether a layer or a function comes from Keras 2, judging by its module.
+
+    Those take only TensorFlow's tensors, so they cannot be called to see what they compute.
+    """
     path = thing.__module__.split(".")
     return path[0] != "keras" or "legacy" in path or sys.modules["keras"].__version__[:2] == "2."
 

@@ -1,4 +1,4 @@
-"""The recurrent layers of an ONNX model."""
+"""Imports the recurrent nodes of an ONNX model as networks."""
 
 import dataclasses
 import os
@@ -31,7 +31,7 @@ _RECURRENT = re.compile("LSTM|GRU|RNN")
 def from_onnx(
     model_or_path: Any, *, return_states: bool = False, ignore: Iterable[str] = ()
 ) -> list[Any]:
-    """A network for each `LSTM`, `GRU` and `RNN` node, in graph order, subgraphs included.
+    """Returns a network for each `LSTM`, `GRU` and `RNN` node, in graph order, subgraphs included.
 
     The weights are copied. A node's layout, lengths and initial state are arguments of the call
     here, and the rest of the graph is not imported.
@@ -89,7 +89,7 @@ def from_onnx(
 
 
 def _load(model: Any) -> Any:
-    """With its functions inlined."""
+    """Returns the `ModelProto` for a model or a path, with its functions inlined."""
     with needs_extra("onnx"):
         import onnx
         import onnx.inliner
@@ -128,6 +128,7 @@ def _load(model: Any) -> Any:
 def _check_no_stored_state(
     node: Any, network: Network, names: dict[str, str], scope: Scope, values: Values
 ) -> None:
+    """Raises if the model stores an initial state other than zero for this node."""
     advice = "pass ignore=['initial_state'], and give the state to the call"
     try:
         state = _stored_state(node, network, names, scope, values)
@@ -146,7 +147,11 @@ def _check_no_stored_state(
 def _stored_state(
     node: Any, network: Network, names: dict[str, str], scope: Scope, values: Values
 ) -> Any:
-    """As the call takes it. A part that comes from the model's inputs is None."""
+    """Returns the initial state that the model stores for a node, as a network's call takes it.
+
+    Returns None if all that is stored is zero. A part that comes from the model's inputs is None.
+    `names` maps each of the node's inputs, such as "initial_h", to the name of its value.
+    """
     roles = ("initial_h", "initial_c") if isinstance(network, LSTM) else ("initial_h",)
     given = [role for role in roles if role in names and not is_stored(names[role], scope)]
     _, sizes = checked_layers(network)
@@ -155,6 +160,7 @@ def _stored_state(
         what = f"{role} of {describe(node)}"
         if role not in names or role in given or values.is_zero(names[role], scope, what):
             continue
+        # Computing it for two sizes of the model's input shows whether it depends on that size.
         part, wider = (values.compute(names[role], scope, what, size) for size in (1, 2))
         if part.ndim == wider.ndim == 3 and read_attributes(node).get("layout"):
             part, wider = part.swapaxes(0, 1), wider.swapaxes(0, 1)
@@ -176,6 +182,8 @@ def _stored_state(
 
 
 def _as_one_network(node: Any, directions: list[Direction]) -> Network:
+    """Returns a node's directions as one network, or raises if a network cannot represent them."""
+
     def refuse(what: str) -> ValueError:
         return ValueError(f"{describe(node)} has {what}, which only run_onnx_node can represent")
 
@@ -196,7 +204,10 @@ def _as_one_network(node: Any, directions: list[Direction]) -> Network:
 
 
 def _forget_what_is_input(weights: Any) -> Any:
-    """f = 1 - σ(i) = σ(-i)"""
+    """Returns the weights for ONNX's `input_forget`, with the forget gate's set to minus i's.
+
+    That gives f = σ(-i) = 1 - σ(i).
+    """
     hidden = len(weights.w_hh)
     gates = dataclasses.replace(weights, peepholes=None)
     gates = jax.tree.map(lambda w: w.at[..., hidden : 2 * hidden].set(-w[..., :hidden]), gates)

@@ -1,4 +1,4 @@
-"""ONNX's LSTM, GRU and RNN operators."""
+"""Reads and runs single nodes of ONNX's LSTM, GRU and RNN operators."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,8 @@ from jaxrnn.interop._checks import class_name
 
 DOMAINS = ("", "ai.onnx")
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-# The class, the places of our gates among ONNX's, the default activations and any own attribute.
+# For each operator: our class, the position of each of our gates among ONNX's, the default
+# activations, and the attribute that only this operator has.
 OPERATORS: dict[str, tuple[type[Network], list[int], list[str], str | None]] = {
     "LSTM": (LSTM, [0, 2, 3, 1], ["sigmoid", "tanh", "tanh"], "input_forget"),
     "GRU": (GRU, [1, 0, 2], ["sigmoid", "tanh"], "linear_before_reset"),
@@ -35,7 +36,8 @@ _PLAIN = {
     "softsign": "soft_sign",
     "softplus": "softplus",
 }
-# The defaults of alpha and beta, as many as the function takes. None is no default.
+# The defaults of alpha and beta, for as many of them as the function takes. None marks one that the
+# node must give.
 _DEFAULTS = {
     "affine": (1.0, 0.0),
     "leakyrelu": (0.01,),
@@ -48,14 +50,15 @@ _DEFAULTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Direction:
-    """One direction of a node: a network, and what a network has no option for."""
+    """One direction of a node: a network, and the settings that a network has no option for."""
 
     network: Network
-    state_activation: Any = None  # where an LSTM's `c` has another than its candidate
+    state_activation: Any = None  # the activation of an LSTM's `c`, if not the candidate's
     input_forget: bool = False
 
 
 def is_standard(node: Any) -> bool:
+    """Returns whether the node is ONNX's own LSTM, GRU or RNN."""
     return node.op_type in OPERATORS and node.domain in DOMAINS
 
 
@@ -64,6 +67,7 @@ def describe(node: Any) -> str:
 
 
 def read_attributes(node: Any) -> dict[str, Any]:
+    """Returns the node's attributes, with text in lower case. Raises if one is unknown."""
     with needs_extra("onnx"):
         from onnx.helper import get_attribute_value
     attributes = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
@@ -73,7 +77,7 @@ def read_attributes(node: Any) -> dict[str, Any]:
 
 
 def read_directions(node: Any, arrays: dict[str, Any]) -> list[Direction]:
-    """From the node and its inputs W, R, B and P."""
+    """Returns each direction of a node, from its attributes and its inputs W, R, B and P."""
     network_class, order, defaults, _ = OPERATORS[node.op_type]
     attributes = read_attributes(node)
     reverses = _REVERSED.get(attributes.get("direction", "forward"))
@@ -110,6 +114,7 @@ def read_directions(node: Any, arrays: dict[str, Any]) -> list[Direction]:
 def _checked_weights(
     node: Any, arrays: dict[str, Any], directions: int, gates: int, hidden: int | None
 ) -> dict[str, Any]:
+    """Returns those of W, R, B and P that are given, after checking their types and shapes."""
     given = {"W": None, "R": None} | {k: arrays[k] for k in "WRBP" if k in arrays}
     w = {
         name: as_float_array(f"{name} of {describe(node)}", array) for name, array in given.items()
@@ -132,6 +137,7 @@ def _checked_weights(
 def _activations(
     node: Any, attributes: dict[str, Any], defaults: list[str], directions: int
 ) -> list[Any]:
+    """Returns the node's activations for all directions, each a name in `jax.nn` or a function."""
     names = attributes.get("activations", defaults * directions)
     # An RNN's default is two names, whatever its direction.
     if len(names) != len(defaults) * directions and (node.op_type, len(names)) != ("RNN", 2):
@@ -159,7 +165,7 @@ def _activations(
 
 
 def run_onnx_node(node: Any, inputs: Sequence[Any]) -> list[jax.Array]:
-    """ONNX's `LSTM`, `GRU` or `RNN` operator, with every attribute, as a function for JAX.
+    """Runs ONNX's `LSTM`, `GRU` or `RNN` operator in JAX, with every attribute.
 
     As in onnxruntime, a row of length 0 has a final state of zeros.
 
@@ -215,6 +221,7 @@ def run_onnx_node(node: Any, inputs: Sequence[Any]) -> list[jax.Array]:
 
 
 def _run(direction: Direction, x: Any, state: list[Any], lengths: Any) -> tuple[jax.Array, ...]:
+    """Runs one direction on a time-major `x`, and returns `y` and the parts of the final state."""
     network = direction.network
     cell = dataclasses.replace(cell_of(network), input_forget=direction.input_forget)
     if direction.state_activation is not None:

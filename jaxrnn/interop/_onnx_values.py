@@ -1,4 +1,8 @@
-"""The values that an ONNX model stores, or computes from what it stores."""
+"""Evaluates the values that an ONNX model stores, or computes from what it stores.
+
+A recurrent node's weights are not always initialisers. Exporters often leave in the graph the
+slices and joins that reorder the gates.
+"""
 
 import functools
 import re
@@ -10,7 +14,8 @@ import numpy as np
 from jaxrnn.interop._checks import refusing
 from jaxrnn.interop._onnx_node import DOMAINS, describe
 
-# From a value's name to the initialiser that holds it, or the node that makes it.
+# A scope maps a value's name to the initialiser that holds it or the node that makes it. An input
+# of the graph maps to None.
 Scope = Mapping[str, Any]
 
 _UNREPEATABLE = re.compile("(?i)quantize|Random|Bernoulli|Multinomial")
@@ -25,7 +30,7 @@ _SIZES = ("Shape", "Size")
 
 
 def walk(graph: Any, outer: Scope) -> Iterator[tuple[Any, Scope]]:
-    """Every node, subgraphs included, with the values that it can see."""
+    """Yields every node, subgraphs included, with the values that it can see."""
     scope = _scope_of(graph, outer)
     for node in graph.node:
         yield node, scope
@@ -34,6 +39,7 @@ def walk(graph: Any, outer: Scope) -> Iterator[tuple[Any, Scope]]:
 
 
 def _scope_of(graph: Any, outer: Scope) -> Scope:
+    """Returns the scope inside a graph: its own values, and those of the enclosing graphs."""
     own = dict.fromkeys(value.name for value in graph.input)
     own |= {tensor.name: tensor for tensor in graph.initializer}
     own |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
@@ -81,7 +87,7 @@ def is_stored(name: str, scope: Scope) -> bool:
 
 
 class Values:
-    """Computes them as the model's own opset has it."""
+    """Evaluates a model's stored values, with each operator as the model's own opset defines it."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -89,7 +95,7 @@ class Values:
         self.opset = max(versions, default=1)
 
     def check(self, node: Any) -> None:
-        """That the node's inputs and attributes are those of its operator in this opset."""
+        """Raises unless the node's inputs and attributes are valid in the model's opset."""
         from onnx import IR_VERSION, checker
 
         context = checker.C.CheckerContext()
@@ -98,7 +104,9 @@ class Values:
             checker.check_node(_in_plain_domain(node), context)
 
     def compute(self, name: str, scope: Scope, role: str, open_size: int | None = None) -> Any:
-        """Exporters often leave the slices and joins that reorder the gates in the graph.
+        """Returns the named value as an array, or raises if it depends on the model's inputs.
+
+        `role` says in an error what the value is for.
 
         With `open_size`, that stands for every size that depends on the model's inputs.
         """
@@ -125,7 +133,7 @@ class Values:
             return value(name)
 
     def is_zero(self, name: str, scope: Scope, role: str) -> bool:
-        """Whether a stored value plainly is, whatever its shape."""
+        """Returns whether a stored value is plainly all zeros, whatever its shape."""
         waiting, seen = [name], set()
         while waiting:
             seen.add(name := waiting.pop())
@@ -146,6 +154,7 @@ class Values:
         return True
 
     def _check_computable(self, node: Any, role: str) -> None:
+        """Raises unless ONNX's evaluator is sure to compute the node as a real run would."""
         is_dropping = node.op_type == "Dropout" and len(node.input) > 2
         is_random = is_dropping or _UNREPEATABLE.search(node.op_type)
         # ONNX's evaluator has only the later meanings of these.
@@ -157,6 +166,7 @@ class Values:
         self.check(node)
 
     def _run(self, node: Any, output: str, feeds: dict[str, Any]) -> Any:
+        """Returns one output of a single node, from ONNX's reference evaluator."""
         from onnx import helper
         from onnx.reference import ReferenceEvaluator
 
@@ -168,7 +178,7 @@ class Values:
 
     @functools.cached_property
     def _dims(self) -> dict[str, Any]:
-        """The shapes that ONNX can infer."""
+        """The dimensions of each value, as far as ONNX can infer them."""
         from onnx import shape_inference
 
         with refusing("the model's shapes cannot be inferred", Exception):
@@ -179,6 +189,7 @@ class Values:
 
 
 def _in_plain_domain(node: Any) -> Any:
+    """Returns the node with the domain "" in place of its synonym "ai.onnx"."""
     if not node.domain:
         return node
     copy = type(node)()

@@ -1,4 +1,4 @@
-"""The flat dict of parameters that the Flax and Haiku layers hold."""
+"""Converts networks to and from the flat dict of parameters that our framework layers hold."""
 
 import dataclasses
 import re
@@ -32,7 +32,7 @@ _DEFAULTS = {
 
 
 def to_parameters(rnn: Network, *, ignore: Iterable[str] = ()) -> dict[str, Any]:
-    """The weights under the names that the Flax and Haiku layers use: `w_ih_l0` and so on.
+    """Returns the weights under the names that the Flax and Haiku layers use, such as `w_ih_l0`.
 
     A layer has all biases or none, so absent ones become zeros where any is present.
 
@@ -60,7 +60,7 @@ def to_parameters(rnn: Network, *, ignore: Iterable[str] = ()) -> dict[str, Any]
 
 
 def from_parameters(parameters: Mapping[str, Any], **options: Any) -> Network:
-    """A network with the weights of one of the Flax or Haiku layers. They may be traced.
+    """Returns a network with the weights of one of the Flax or Haiku layers. They may be traced.
 
     Args:
         parameters: One layer's own: `variables["params"]` in linen, `nnx.state(layer, nnx.Param)`
@@ -113,6 +113,6 @@ def _name(place: Place) -> str:
 
 
 def _unboxed(value: Any) -> Any:
-    """`nnx.Param` and linen's `Partitioned` are pytrees around one array."""
+    """Returns the array inside a box, such as `nnx.Param` or linen's `Partitioned`."""
     leaves = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, list | tuple | Mapping))
     return leaves[0] if len(leaves) == 1 else value

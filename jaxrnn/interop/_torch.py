@@ -1,4 +1,4 @@
-"""PyTorch's and Paddle's modules and state dicts. Neither library is imported."""
+"""Converts PyTorch's and Paddle's modules and state dicts, without importing either library."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from jaxrnn.interop._torch_names import NAMES, read, select
 
 
 def from_torch(source: Any, *, prefix: str = "", **options: Any) -> Network:
-    """A network with a copy of the weights of a PyTorch or Paddle RNN or cell.
+    """Returns a network with a copy of the weights of a PyTorch or Paddle RNN or cell.
 
     The cell follows from the shapes. A module's nonlinearity is kept, also when it is scripted,
     traced or exported. A mapping cannot tell tanh from ReLU, so one with a single gate needs
@@ -71,7 +71,7 @@ def from_torch(source: Any, *, prefix: str = "", **options: Any) -> Network:
 
 
 def to_torch(rnn: Network) -> dict[str, np.ndarray]:
-    """The weights as NumPy arrays under the names of `torch.nn.LSTM`, `GRU` or `RNN`.
+    """Returns the weights as NumPy arrays under the names of `torch.nn.LSTM`, `GRU` or `RNN`.
 
     PyTorch has all biases or none, so absent ones become zeros where any is present. bfloat16
     is widened to float32, which loses nothing, since neither `torch.from_numpy` nor an `.npz` file

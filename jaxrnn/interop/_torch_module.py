@@ -1,4 +1,4 @@
-"""What a PyTorch or Paddle module computes, beyond what its state dict tells.
+"""Finds out what a PyTorch or Paddle module computes, beyond what its state dict tells.
 
 Tensors mean nothing without the code that reads them, so a module is imported only if that code
 is the library's own.
@@ -27,7 +27,10 @@ _PLUMBING = re.compile(
 
 
 class Reading(NamedTuple):
-    """`activation` is that of a simple RNN, or None if the module does not tell."""
+    """What was read from a module: its tensors, and the options that they do not tell.
+
+    `activation` is that of a simple RNN, or None if the module does not tell.
+    """
 
     tensors: dict[str, Any]
     activation: str | None = None
@@ -36,7 +39,11 @@ class Reading(NamedTuple):
 
 
 def read_module(root: Any, prefix: str) -> Reading:
-    """Of the submodule that the prefix names."""
+    """Returns the tensors and options of the submodule that the prefix names.
+
+    It may be an ordinary module, a scripted, traced or exported one, or a container of parameters.
+    Raises `ValueError` if it may compute anything but a standard cell.
+    """
     if hasattr(root, "graph_signature"):  # an ExportedProgram
         root = root.module()
     module, path = root, prefix.split(".")[:-1]
@@ -65,7 +72,7 @@ def read_module(root: Any, prefix: str) -> Reading:
 
 
 def _owner(module: Any, method: str) -> str:
-    """The Python module of the class that defines the method."""
+    """Returns the name of the Python module whose class defines the method, or "" if none does."""
     return next((kind.__module__ for kind in type(module).__mro__ if method in vars(kind)), "")
 
 
@@ -81,7 +88,10 @@ def _kind(module: Any) -> str:
 
 
 def _check_not_frozen(module: Any) -> None:
-    """Freezing turns every attribute into a constant of the graph, even `training`."""
+    """Raises if a TorchScript module is frozen.
+
+    Freezing turns every attribute into a constant of the graph, even `training`.
+    """
     if _is_script(module) and not hasattr(module, "training"):
         raise ValueError(
             f"source's {_kind(module)} is frozen, so it has no parameters left: import the module "
@@ -90,7 +100,10 @@ def _check_not_frozen(module: Any) -> None:
 
 
 def _check_not_quantised(module: Any) -> None:
-    """The class tells where the state dict cannot: that of a scripted one is empty."""
+    """Raises if any submodule has a quantised class.
+
+    The state dict cannot always tell, since that of a scripted quantised module is empty.
+    """
     for part in module.modules() if hasattr(module, "modules") else ():
         if _QUANTISED.match(_kind(part)):
             raise quantised(_kind(part))
@@ -104,6 +117,7 @@ def _refusal(name: str, cause: str) -> ValueError:
 
 
 def _check_code(module: Any) -> None:
+    """Raises if the user's code takes part in the module's call, and warns of its dropout."""
     for method in _COMPUTING:
         package = _owner(module, method).partition(".")[0]
         if method in vars(module) or package not in ("", "torch", "paddle"):
@@ -152,7 +166,10 @@ def _of_torch(module: Any, tensors: dict[str, Any]) -> Reading:
 
 
 def _torch_activation(module: Any, is_cell: bool) -> str | None:
-    """`nn.RNN` has a `nonlinearity` too, but only its constructor reads that."""
+    """Returns "tanh" or "relu" for a simple RNN or its cell, and otherwise None.
+
+    An `nn.RNN` has a `nonlinearity` too, but only its constructor reads that, so `mode` counts.
+    """
     if not is_cell:
         return _MODES.get(module.mode)
     name = getattr(module, "nonlinearity", None)
@@ -160,7 +177,10 @@ def _torch_activation(module: Any, is_cell: bool) -> str | None:
 
 
 def _of_paddle(module: Any) -> str | None:
-    """A stack holds an `RNN` or `BiRNN` for each layer, and those hold the cells."""
+    """Checks every part of a Paddle module, and returns its activation if it is a simple RNN.
+
+    A stack holds an `RNN` or `BiRNN` for each layer, and those hold the cells.
+    """
     activations = {_MODES[module.mode]} if getattr(module, "mode", None) in _MODES else set()
     for part in [module, *module.sublayers()]:
         _check_code(part)
@@ -182,7 +202,10 @@ def _paddle_name(function: Any) -> str:
 
 
 def _of_script(module: Any) -> str | None:
-    """Scripting keeps the attributes, and both branches. Tracing keeps only the operators."""
+    """Checks a TorchScript module, and returns its activation if it is a simple RNN.
+
+    Scripting keeps the attributes, and both branches of an `if`. Tracing keeps only the operators.
+    """
     _check_hooks(module)
     kind = _kind(module)
     if kind.startswith(_TORCH) and (hasattr(module, "mode") or hasattr(module, "nonlinearity")):
@@ -202,12 +225,13 @@ def _is_tensor_constant(node: Any) -> bool:
 
 
 def _steps(root: Any, path: str) -> list[Any]:
-    """The nodes of an exported graph that ran inside the submodule."""
+    """Returns the nodes of an exported graph that ran inside the submodule."""
     calls = (node for node in root.graph.nodes if node.op == "call_function")
     return [node for node in calls if path in dict(node.meta.get("nn_module_stack", {}).values())]
 
 
 def _of_export(steps: list[Any], path: str) -> str | None:
+    """Checks the nodes of an exported submodule, and returns its activation if they tell one."""
     kind = str(dict(steps[0].meta["nn_module_stack"].values())[path])
     operators = [node.target.__name__.partition(".")[0] for node in steps]
     if not kind.startswith(_TORCH):
@@ -217,7 +241,10 @@ def _of_export(steps: list[Any], path: str) -> str | None:
 
 
 def _of_operators(kind: str, operators: list[str]) -> str | None:
-    """A recording must be one recurrent operator, or PyTorch's own class taken apart."""
+    """Checks the operators that a module of class `kind` ran, and returns their activation, if any.
+
+    They must be one recurrent operator with its plumbing, or PyTorch's own class taken apart.
+    """
     recurrent = list(filter(_RECURRENT.fullmatch, operators))
     others = {name for name in operators if name not in recurrent and not _PLUMBING.fullmatch(name)}
     if kind.startswith(_TORCH):

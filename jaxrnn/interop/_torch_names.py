@@ -1,4 +1,4 @@
-"""The names that PyTorch, Paddle and Equinox give their parameters."""
+"""Reads a network's layers from tensors with the names that PyTorch, Paddle or Equinox use."""
 
 import re
 from collections.abc import Mapping
@@ -25,17 +25,21 @@ _FIELDS = {name: field for field, name in NAMES.items()} | {_PADDLE_PROJECTION: 
 _NAME = f"(?P<name>{'|'.join(_FIELDS)})"
 # A cell's parameters have no layer number.
 PARAMETER = re.compile(rf"{_NAME}(?:_l(?P<layer>\d+)(?P<back>_reverse)?)?")
-# Paddle's stacks and its `BiRNN`. A bare `cell.` could be anyone's, so it is left to the prefix.
+# This matches the cells in Paddle's stacks and in its `BiRNN`. A bare `cell.` could be anyone's, so
+# it is left to the prefix.
 _PADDLE_CELL = r"(?:(?P<layer>\d+)\.|(?=cell_))cell(?:_fw|(?P<back>_bw))?\."
 _IN_PADDLE_CELL = re.compile(_PADDLE_CELL + _NAME)
-# From the state dicts of the RNNs and cells in `torch.ao.nn`.
+# This matches the names in the state dicts of the RNNs and cells in `torch.ao.nn`.
 _QUANTISED = re.compile(
     rf"\b(_all_weight_values\.|_packed_weight_ih$|igates\._packed_params)|{_NAME}\w*_zero_point$"
 )
 
 
 def select(source: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
-    """The tensors under the prefix, by the rest of their names. None may be reparametrised."""
+    """Returns the tensors under the prefix, by the rest of their names.
+
+    Raises if one is quantised or reparametrised, or if none is a recurrent parameter.
+    """
     tensors: dict[str, Any] = {}
     for key, value in source.items():
         if not isinstance(key, str):
@@ -80,7 +84,7 @@ def unknown_tensors(names: list[str]) -> ValueError:
 def read(
     tensors: dict[str, Any], prefix: str, optional: tuple[str, ...] = ()
 ) -> tuple[type[Network], Layers]:
-    """The class and layers that take in every one of the tensors."""
+    """Returns the class of network and the layers for these tensors, each of which must be used."""
     arrays = {name: _copy(prefix + name, value) for name, value in tensors.items()}
     in_cells = any(map(_IN_PADDLE_CELL.fullmatch, arrays))
     arrays = _without_paddles_copies(arrays, prefix) if in_cells else _as_two_biases(arrays, prefix)
@@ -110,7 +114,10 @@ def read(
 
 
 def _without_paddles_copies(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """Paddle lists a cell's tensors again under PyTorch's names, which slip if a bias is off."""
+    """Returns the arrays without the copies that Paddle lists under PyTorch's names.
+
+    Those names cannot be trusted, since they shift when a bias is switched off.
+    """
     rest = {name: array for name, array in arrays.items() if not PARAMETER.fullmatch(name)}
     for name in sorted(arrays.keys() - rest.keys()):
         if not any(np.array_equal(arrays[name], other, equal_nan=True) for other in rest.values()):
@@ -119,7 +126,11 @@ def _without_paddles_copies(arrays: dict[str, Any], prefix: str) -> dict[str, An
 
 
 def _as_two_biases(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """Equinox's cells have `bias` outside, and the GRU has `bias_n` inside its reset gate."""
+    """Returns an Equinox cell's arrays with PyTorch's two biases, and any others unchanged.
+
+    Equinox's `bias` is our `b_ih`. Its GRU's `bias_n`, which the reset gate multiplies, is the last
+    third of `b_hh`.
+    """
     if arrays.keys() - {"bias_n"} != {"weight_ih", "weight_hh", "bias"}:
         return arrays
     rest = dict(arrays)
@@ -133,7 +144,10 @@ def _as_two_biases(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def _holds_tensor(value: Any) -> bool:
-    """A checkpoint's epoch is no tensor, nor is the table of names in Paddle's files."""
+    """Returns whether an entry of a checkpoint is or contains a tensor.
+
+    A checkpoint's epoch is no tensor, nor is the table of names in Paddle's files.
+    """
     if isinstance(value, Mapping):
         return any(map(_holds_tensor, value.values()))
     if isinstance(value, list | tuple):
@@ -142,7 +156,7 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def _hint(source: Mapping[Any, Any]) -> str:
-    """Says where else the parameters are: under another prefix, or deeper in a checkpoint."""
+    """Returns advice on where the parameters are: under another prefix, or deeper in the source."""
     if not source:
         return "; it is empty, as the state dict of a frozen module is"
     tries = []
@@ -157,6 +171,7 @@ def _hint(source: Mapping[Any, Any]) -> str:
 
 
 def _copy(name: str, value: Any) -> np.ndarray:
+    """Returns a NumPy copy of any library's float tensor."""
     with refusing(f"source's {name} cannot be read", TypeError, RuntimeError):
         if hasattr(value, "detach"):
             value = value.detach().cpu()

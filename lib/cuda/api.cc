@@ -5,7 +5,7 @@ namespace {
 
 using nvidia::SpellVersion;
 
-// The first with `st.async`.
+// CUDA 12.1 is the first version with the instruction `st.async`.
 constexpr int kOldestVersion = 12010;
 
 ffi::Error CheckVersion(const char* what, int version) {

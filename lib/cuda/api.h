@@ -1,5 +1,5 @@
-// The few parts of the CUDA driver and of NVRTC that we use, declared here so that the build needs
-// no toolkit. The tests hold each function, field and constant against the real headers.
+// Declares the few parts of the CUDA driver and of NVRTC that we use, so that the build needs no
+// toolkit. The tests hold each function, field and constant against the real headers.
 #pragma once
 
 #include <cstddef>
@@ -96,7 +96,7 @@ struct Nvrtc {
   ffi::Error Check(const char* function, NvrtcStatus status) const;
 };
 
-// For `LoadApi`.
+// The table of both libraries' functions, which `LoadApi` in runtime/api.h fills.
 struct Api : Driver, Nvrtc {
   static constexpr char kNeeds[] =
       "NVIDIA's driver, and the NVRTC that jax[cuda] installs, both for CUDA 12.1 or later";

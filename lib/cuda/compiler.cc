@@ -15,7 +15,7 @@ constexpr Header kHeaders[] = {
 #include "cuda_kernel_text.inc"
 };
 
-// The newest architecture that NVRTC knows and the GPU can run.
+// Finds the newest architecture that NVRTC knows and the GPU can run.
 ffi::Error NearestArchitecture(const Nvrtc& nvrtc, int architecture, int& nearest) {
   int count = 0;
   JAXRNN_CALL(nvrtc, nvrtcGetNumSupportedArchs, &count);
@@ -28,6 +28,7 @@ ffi::Error NearestArchitecture(const Nvrtc& nvrtc, int architecture, int& neares
   return nearest ? ffi::Error::Success() : Failure("NVRTC lacks sm_", architecture);
 }
 
+// Returns a source that defines these constants, and then includes the kernel's header.
 std::string ProgramOf(const char* header, const std::string& constants) {
   return Concat("#include \"cuda/kernels/plan.h\"\nnamespace jaxrnn::cuda { ", constants,
                 " }\n#include \"cuda/kernels/", header, "\"\n");

@@ -1,4 +1,5 @@
-// From the source in kernels/, which the module carries as text, to code for one GPU.
+// Compiles the kernels for one GPU with NVRTC. The module carries their source, which is in
+// kernels/, as text.
 #pragma once
 
 #include <string>
@@ -11,6 +12,7 @@ namespace jaxrnn::cuda {
 // Every program defines one kernel, of this name.
 constexpr char kKernelName[] = "jaxrnn_kernel";
 
+// These return the source of a sweep's kernel and of a single step's.
 std::string SweepProgram(const Plan& plan);
 std::string StepProgram(Cell cell, bool linear, Format format);
 
@@ -19,7 +21,8 @@ struct Compiled {
   std::string log;  // has the assembler's count of registers and spills
 };
 
-// For a GPU that NVRTC does not know, the image is PTX, which the driver finishes.
+// Compiles a program for an architecture, such as 90 for sm_90. For a GPU that NVRTC does not know,
+// the image is PTX, which the driver finishes.
 ffi::Error Compile(const Nvrtc& nvrtc, const std::string& program, int architecture,
                    Compiled& compiled);
 

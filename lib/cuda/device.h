@@ -1,4 +1,5 @@
-// What one call has of the GPU: its stream, its context and the kernels loaded there.
+// Gives one custom call its access to the GPU: the stream, its context and the kernels loaded
+// there.
 #pragma once
 
 #include <string>
@@ -8,8 +9,10 @@
 
 namespace jaxrnn::cuda {
 
+// Reads from the driver the properties of a device that the planner needs.
 ffi::Error DescribeGpu(const Driver& driver, int device, Gpu& gpu);
 
+// Keeps a stream's context current from `Open` until it is destroyed.
 class Device {
  public:
   explicit Device(Stream stream) : stream_(stream) {}

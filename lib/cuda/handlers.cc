@@ -8,11 +8,13 @@
 namespace jaxrnn::cuda {
 namespace {
 
-// Each handler serves two stages. Both see the buffers' shapes and a stream, but only in the
-// second do the buffers hold anything. The first loads, so that the second finds all in place.
+// Each handler serves XLA's initialize stage and its execute stage. Both see the buffers' shapes
+// and a stream, but only in the second do the buffers hold anything. The first compiles and loads
+// the kernel, so that the second has only to launch it.
 using Stage = ffi::ExecutionStage;
 using OnStream = ffi::PlatformStream<Stream>;
 
+// Checks a sweep's buffers and loads its kernel. In the execute stage it also launches it.
 template <Kind kind, Stage stage>
 ffi::Error Sweep(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                  std::string_view operands, std::string_view results, std::string_view cell,
@@ -45,6 +47,7 @@ XLA_FFI_Error* SweepEntry(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+// Checks a single step's buffers and loads its kernel. In the execute stage it also launches it.
 template <Cell cell, bool linear, Stage stage>
 ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                 std::string_view operands, std::string_view results) {
@@ -92,6 +95,7 @@ Registration StepTarget() {
       StepEntry<cell, linear, Stage::kExecute>, StepEntry<cell, linear, Stage::kInitialize>};
 }
 
+// Succeeds if the GPU has a launch plan for each of the cell's three sweeps.
 ffi::Error CheckFit(int ordinal, const std::string& cell, const std::string& format, int hidden) {
   const Api* api = nullptr;
   int device = 0;

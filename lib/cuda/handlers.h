@@ -1,4 +1,4 @@
-// Our own kernels as custom calls for the CUDA platform.
+// Offers our own kernels as custom calls for the CUDA platform.
 #pragma once
 
 #include <string>
@@ -8,19 +8,20 @@
 
 namespace jaxrnn::cuda {
 
-// Loads no library.
+// Returns the handlers, without loading any library.
 Registrations Handlers();
 
-// Why the driver or NVRTC cannot be used, or nothing. Loads them.
+// Loads the driver and NVRTC, and returns why they cannot be used, or an empty string.
 std::string Unavailable();
 
-// NVRTC's version, or nothing if either is unavailable.
+// Returns NVRTC's version, or an empty string if it or the driver is unavailable.
 std::string Versions();
 
-// The newest CUDA that the driver supports, such as "13.0", or nothing if there is no driver.
+// Returns the newest CUDA that the driver supports, such as "13.0", or an empty string if there is
+// no driver.
 std::string DriverVersion();
 
-// Why the GPU with this ordinal cannot run one of a cell's sweeps, or nothing.
+// Returns why the GPU with this ordinal cannot run one of a cell's sweeps, or an empty string.
 std::string Unsupported(int ordinal, const std::string& cell, const std::string& format,
                         int hidden);
 

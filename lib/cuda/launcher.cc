@@ -14,7 +14,7 @@ namespace {
 
 std::atomic<long long> launch_count{0};
 
-// `attribute` must outlive the result.
+// Returns the configuration that launches so many teams. `attribute` must outlive the result.
 LaunchConfig Configure(const Plan& plan, int teams, Stream stream, LaunchAttribute& attribute) {
   const Layout layout(plan);
   const unsigned blocks = layout.blocks;
@@ -28,7 +28,8 @@ LaunchConfig Configure(const Plan& plan, int teams, Stream stream, LaunchAttribu
           plan.route == Route::kBlock ? 0u : 1u};
 }
 
-// Exact for the function's own number of tiles. Another's kernel may take other registers.
+// Asks the driver how many teams can run at once. The answer is exact for the function's own number
+// of tiles. The kernel for another number may take other registers.
 ffi::Error MeasureCapacity(const Device& device, const Gpu& gpu, Plan plan, Function function,
                            Capacity& capacity) {
   const Driver& driver = device.driver();
@@ -57,6 +58,7 @@ ffi::Error MeasureCapacity(const Device& device, const Gpu& gpu, Plan plan, Func
   return ffi::Error::Success();
 }
 
+// Compiles and loads the kernel for the first plan of which the GPU can run at least one team.
 ffi::Error FindKernel(const Device& device, const Variant& variant, Index groups, Index batch,
                       const std::string& only, SweepKernel& kernel) {
   Gpu gpu;

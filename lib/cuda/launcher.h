@@ -10,20 +10,23 @@
 
 namespace jaxrnn::cuda {
 
-// JAXRNN_CUDA_PLAN, or nothing.
+// Returns the value of JAXRNN_CUDA_PLAN, or an empty string.
 std::string NamedPlan();
 
-// How many launches this process has begun. A program loads all its kernels, XLA's too, before it
-// launches any, so a trial can tell by this when slow compiling has ended and a hang could begin.
+// Returns how many launches this process has begun. A program loads all its kernels, XLA's too,
+// before it launches any, so a trial can tell by this when slow compiling has ended and a hang
+// could begin.
 long long LaunchCount();
 
+// A loaded kernel, with its plan and the number of teams to launch.
 struct SweepKernel {
   Plan plan;
   Function function;
   int teams;
 };
 
-// Needs at least one group and row.
+// Finds the kernel for a call, and compiles it at its first use. The call must have at least one
+// group and one row.
 ffi::Error LoadSweep(const Device& device, const Variant& variant, Index groups, Index batch,
                      const SweepKernel*& kernel);
 ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& allocator,

@@ -16,13 +16,15 @@ constexpr int kOldestArchitecture = 80;
 constexpr bool kLacksAlgebra[] = {JAXRNN_CELLS(JAXRNN_LACKS)};
 #undef JAXRNN_LACKS
 
+// Returns the most blocks that a cluster can have on this GPU, or 0 if it has no clusters.
 int LargestCluster(const Gpu& gpu) {
   const int major = gpu.architecture / 10;
   return major < 9 ? 0 : major <= 10 ? 16 : 8;
 }
 
-// Roughly the cycles that a block's product takes. More splits mean fewer reads of the operand,
-// but more partial sums to hand over.
+// Returns a rough count of the cycles that a block's product takes. More splits mean fewer reads of
+// the operand, but more partial sums to hand over. The weights are estimates, which no benchmark
+// has tuned.
 int ProductCost(const Plan& plan) {
   const Layout layout(plan);
   const bool sends_sums = plan.variant.kind == Kind::kAdjoint && plan.route != Route::kBlock;
@@ -31,6 +33,7 @@ int ProductCost(const Plan& plan) {
   return mma + reads + plan.splits * layout.outputs * (sends_sums ? 4 : 1) / 2;
 }
 
+// Returns the cheapest plan on this route with at most so many units in a block, if one fits.
 std::optional<Plan> Fit(const Variant& variant, Route route, int units, const Gpu& gpu) {
   constexpr int kMaxWarpTiles = 8;  // their sums take registers
   const int blocks = CeilDiv(variant.hidden, units);
@@ -53,8 +56,9 @@ std::optional<Plan> Fit(const Variant& variant, Route route, int units, const Gp
   return best;
 }
 
-// A step costs more on each route than on the one before (docs/cuda.md has the times), and more
-// again if it reads weights from shared memory. Within a tie the order of consideration stands.
+// Returns a key that sorts the faster plans first. A step costs more on each route than on the one
+// before (docs/cuda.md has the times), and more again if it reads weights from shared memory.
+// Within a tie the order of consideration stands.
 auto Precedence(const Plan& plan) {
   const int overflow = Layout(plan).shared_fragments;
   return std::tuple(overflow > 0, plan.route, overflow);
@@ -121,7 +125,7 @@ Index JobCount(int tiles, Index groups, Index batch) {
 
 int BestTiles(const Plan& plan, const Capacity& capacity, Index groups, Index batch) {
   if (plan.route == Route::kBlock) return 1;  // a lone block has no exchange to hide
-  // A step waits about as long for its exchange as it works on one tile.
+  // By our estimate, a step waits about as long for its exchange as it works on one tile.
   const auto cost = [&](int tiles) {
     return CeilDiv<Index>(JobCount(tiles, groups, batch), capacity[tiles - 1]) * (tiles + 1);
   };

@@ -1,4 +1,5 @@
-// Which launch serves a sweep on a GPU. Plain arithmetic, so that it is tested without one.
+// Chooses the launch plan for a sweep on a GPU. This is plain arithmetic, so that it can be tested
+// without one. kernels/plan.h defines the terms.
 #pragma once
 
 #include <array>
@@ -12,7 +13,7 @@ namespace jaxrnn::cuda {
 
 constexpr int kMaxHidden = 1024;
 
-// In the order of the enumerations.
+// These names are in the order of the enumerations.
 constexpr std::array<std::string_view, 3> kKindNames = {"forward", "tangent", "adjoint"};
 constexpr std::array<std::string_view, 4> kFormatNames = {"bf16", "f16", "tf32", "f32"};
 constexpr std::array<std::string_view, 3> kRouteNames = {"block", "cluster", "memory"};
@@ -24,28 +25,29 @@ struct Gpu {
   bool cooperative;  // whether it can launch blocks that are sure to run together
 };
 
-// Why kernels/cells.h cannot serve the cell, or nothing.
+// Returns why kernels/cells.h cannot serve the cell, or an empty string.
 std::string WhyNoKernels(Cell cell);
 
-// Such as "cluster:32", with the units of a block.
+// Returns a name such as "cluster:32": the route, and the units of a block.
 std::string NameOf(const Plan& plan);
 
-// Every plan that fits, the fastest first. A non-empty `only` is a plan's name, or a route's.
+// Returns every plan that fits, the fastest first. A non-empty `only` keeps just those with that
+// name or that route.
 std::vector<Plan> Plans(const Variant& variant, const Gpu& gpu, std::string_view only);
 
-// Why there is no such plan.
+// Returns the reason to give when `Plans` finds none.
 std::string WhyNoPlan(const Variant& variant, const Gpu& gpu, std::string_view only);
 
 // How many teams the GPU runs at once if each takes 1, 2, ... tiles; 0 if it cannot.
 using Capacity = std::array<int, kMaxTiles>;
 
-// The capacity with one block on each multiprocessor.
+// Returns the capacity with one block on each multiprocessor.
 Capacity GuessCapacity(const Plan& plan, const Gpu& gpu);
 
-// How often a team of this many tiles goes through all the steps, summed over the teams.
+// Returns how often a team of this many tiles goes through all the steps, summed over the teams.
 Index JobCount(int tiles, Index groups, Index batch);
 
-// The tiles for each team. Needs room for teams of one tile.
+// Returns how many tiles each team should take. The capacity for one tile must be above 0.
 int BestTiles(const Plan& plan, const Capacity& capacity, Index groups, Index batch);
 
 }  // namespace jaxrnn::cuda

@@ -14,10 +14,11 @@ namespace {
 
 using buffers::Parse, buffers::Shape;
 
-// Leaves room to count a few steps ahead in 32 bits. Offsets have 64.
+// This limit leaves room to count a few steps ahead in 32 bits. Offsets have 64.
 constexpr int64_t kMaxSteps = (int64_t{1} << 31) - 16;
 
-// With `*G` the group axes and `*B` the batch axes. All but the flags end in [parts * H].
+// The leading axes of a buffer, with `*G` the group axes and `*B` the batch axes. All buffers but
+// the flags end in one more axis, of parts * H.
 enum Axes {
   kMatrix,    // *G, H
   kBias,      // *G
@@ -27,6 +28,8 @@ enum Axes {
 
 enum Use { kRequired, kOptional, kResult };
 
+// Describes one buffer that the call may have, and where its address goes in the kernel's
+// arguments.
 struct Field {
   std::string name;
   Use use;
@@ -37,12 +40,13 @@ struct Field {
   buffers::Slot slot = {};
 };
 
-// As `TypesOf` in kernels/numbers.h.
+// Returns the type of w_hh, which must agree with `TypesOf` in kernels/numbers.h.
 ffi::DataType ValueType(Format format) {
   return format == Format::kBf16 ? ffi::BF16 : format == Format::kF16 ? ffi::F16 : ffi::F32;
 }
 
-// w_hh comes first, and then a sequence that is always there.
+// Returns every buffer that this variant takes. w_hh comes first, and then a sequence that is
+// always there.
 std::vector<Field> FieldsOf(const Variant& v, Arguments& a) {
   const CellTraits cell = TraitsOf(v.cell);
   const bool is_forward = v.kind == Kind::kForward, is_adjoint = v.kind == Kind::kAdjoint;
@@ -85,7 +89,8 @@ Index Product(const Shape& shape) {
   return product;
 }
 
-// Narrows the groups' shape to the one that a parameter has, if the kernels can share it so.
+// Returns how the groups share a parameter of the `given` shape. It sets to 1 those first and last
+// axes of `groups` along which the parameter is shared.
 Entries Share(const Shape& given, Shape& groups) {
   Entries entries{1, 1};
   size_t first = 0, end = groups.size();

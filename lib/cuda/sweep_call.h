@@ -1,4 +1,4 @@
-// The signature of a sweep's custom call, and the check of every buffer.
+// Reads the buffers of a sweep's custom call, and checks each against the call's signature.
 //
 // The attributes are `cell`, `format`, `reverse`, and the buffers' names in `operands` and
 // `results`. A tangent or a cotangent has a "d" before its name. The products with x and w_ih are
@@ -15,10 +15,10 @@
 
 namespace jaxrnn::cuda {
 
-// Sets the cell and the format.
+// Sets the variant's cell and format from their names.
 ffi::Error ParseVariant(std::string_view cell, std::string_view format, Variant& variant);
 
-// Sets the rest of the variant, the sizes and the buffers.
+// Checks every buffer, and sets the rest of the variant, and the sizes and buffers in `arguments`.
 ffi::Error ReadSweepCall(ffi::RemainingArgs args, ffi::RemainingRets rets,
                          std::string_view operands, std::string_view results, Variant& variant,
                          Arguments& arguments);

@@ -1,4 +1,5 @@
-// How a back end binds its handlers, and hands them to Python, which registers them with XLA.
+// Helpers with which a back end binds its handlers and lists them for Python, which registers them
+// with XLA.
 #pragma once
 
 #include <string>
@@ -20,7 +21,7 @@ struct Registration {
 
 using Registrations = std::vector<Registration>;
 
-// The start of a binding whose buffers go by name: see buffers.h.
+// Returns the start of a binding whose buffers go by name, as `FillSlots` in buffers.h describes.
 template <typename Context, ffi::ExecutionStage stage = ffi::ExecutionStage::kExecute>
 auto BindNamedBuffers() {
   return ffi::Ffi::Bind<stage>()

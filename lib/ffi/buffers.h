@@ -1,5 +1,5 @@
-// A custom call's buffers, and the checks of their types and shapes. Nothing here reads a buffer's
-// contents, so it serves any platform.
+// Finds a custom call's buffers by name, and checks their types and shapes. Nothing here reads a
+// buffer's contents, so it serves any platform.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@ namespace jaxrnn::buffers {
 using Shape = std::vector<int64_t>;
 using Slot = std::optional<ffi::AnyBuffer>;
 
-// Removes the first word from a text.
+// Removes the first word from a text, and returns it.
 inline std::string_view TakeWord(std::string_view& text) {
   size_t size = 0;  // a word is too short for `memchr`
   while (size < text.size() && text[size] != ' ') ++size;
@@ -37,7 +37,8 @@ inline size_t CountWords(std::string_view text) {
   return text.empty() ? 0 : 1 + std::count(text.begin(), text.end() - 1, ' ');
 }
 
-// Sets an enumerator from its name, if `names`, which is in the enumeration's order, has it.
+// Sets an enumerator from its name, and returns whether `names` has that name. `names` must be in
+// the enumeration's order.
 template <typename Names, typename Enum>
 bool Parse(const Names& names, std::string_view name, Enum& value) {
   const auto found = std::find(std::begin(names), std::end(names), name);
@@ -105,7 +106,8 @@ inline ffi::Error CheckFloats(std::string_view name, const ffi::AnyBuffer& buffe
   return Invalid(name, " must be float32, bfloat16, float16 or float64, got ", Describe(type));
 }
 
-// `source` names the buffer that the type was read off, if there is one.
+// Succeeds if the buffer has this type and shape. `source` names the buffer that the type was read
+// off, if there is one.
 inline ffi::Error Check(std::string_view name, const ffi::AnyBuffer& buffer, ffi::DataType type,
                         const Shape& shape, std::string_view source = "") {
   if (buffer.element_type() != type) {

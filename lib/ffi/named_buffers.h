@@ -1,5 +1,5 @@
-// The optional buffers of a sweep or a step. One goes by its role's prefix and then its name, as in
-// "bar_h". cpu/handlers.cc derives the roles.
+// Holds the optional buffers of a sweep or a single step. In a derivative, a buffer goes by the
+// prefix of its role and then its name, as in "bar_h". cpu/handlers.cc derives the roles.
 #pragma once
 
 #include <array>
@@ -20,6 +20,7 @@ enum Role {
   kRoleCount
 };
 
+// A set of names, with one bit for each index into a table of them.
 using NameSet = uint32_t;
 
 template <typename... Names>
@@ -27,9 +28,11 @@ constexpr NameSet SetOf(Names... names) {
   return ((NameSet{1} << names) | ...);
 }
 
-// Some names for each role.
+// A signature is a set of names for each role.
 using Signature = std::array<NameSet, kRoleCount>;
 
+// The buffers of one call, by role and name. `linear` says that the call is a derivative, whose
+// names have prefixes.
 template <int kNameCount>
 class NamedBuffers {
  public:
@@ -37,6 +40,7 @@ class NamedBuffers {
 
   NamedBuffers(const Names& names, bool linear) : names_(names), linear_(linear) {}
 
+  // Puts each buffer in its slot, and fails on any name that the signature does not allow.
   ffi::Error Fill(const Signature& allowed, ffi::RemainingArgs args, ffi::RemainingRets rets,
                   std::string_view operands, std::string_view results) {
     const auto find = [&](bool is_result, std::string_view word) -> buffers::Slot* {
@@ -55,6 +59,7 @@ class NamedBuffers {
     return buffers::FillSlots(args, rets, operands, results, find);
   }
 
+  // Fails unless every buffer of the signature is present.
   ffi::Error Require(const Signature& required) const {
     for (int role = 0; role < kRoleCount; ++role) {
       const NameSet missing = required[role] & ~Present(role);
@@ -74,7 +79,8 @@ class NamedBuffers {
     return ffi::Error::Success();
   }
 
-  // `source` is the name that the type was read off, if there is one.
+  // Succeeds if a buffer that is present has this type and shape. `source` is the name that the
+  // type was read off, if there is one.
   ffi::Error Check(int role, int name, ffi::DataType type, const int64_t* shape, size_t rank,
                    std::string_view source) const {
     const ffi::AnyBuffer& buffer = *slots_[role][name];
@@ -89,14 +95,14 @@ class NamedBuffers {
 
   const buffers::Slot& operator()(int role, int name) const { return slots_[role][name]; }
 
-  // Null for an absent buffer.
+  // Returns a buffer's address, or null if it is absent.
   template <typename T = void>
   T* Data(int role, int name) const {
     return slots_[role][name] ? static_cast<T*>(slots_[role][name]->untyped_data()) : nullptr;
   }
 
  private:
-  // A call of `memcmp` would take longer.
+  // Compares two short names. A call of `memcmp` would take longer.
   static bool IsSame(std::string_view a, std::string_view b) {
     if (a.size() != b.size()) return false;
     for (size_t i = a.size(); i--;) {
@@ -105,7 +111,7 @@ class NamedBuffers {
     return true;
   }
 
-  // Exported programs hold these.
+  // Returns the prefix of a role's names. Exported programs hold these, so they cannot change.
   std::string_view Prefix(int role) const {
     static constexpr std::string_view kPrefixes[kRoleCount] = {"", "d", "bar_", "d", "moved_"};
     return linear_ ? kPrefixes[role] : "";

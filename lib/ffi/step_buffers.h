@@ -1,4 +1,5 @@
-// The buffers of a single step's custom call. They are alike on every platform.
+// Reads the buffers of a single step's custom call, which are alike on every platform. A forward
+// call computes the step, and a linear call a derivative of it.
 //
 // `prev` stands for the state that the cell reads, c_prev or h_prev. Not every cell has q or c.
 //
@@ -19,7 +20,8 @@
 
 namespace jaxrnn {
 
-// An absent buffer is null: zeros as an operand, and unwanted as a result.
+// The checked buffers of one call. An absent buffer is null: zeros as an operand, and unwanted as a
+// result.
 struct StepBuffers {
   enum Name { kZ, kQ, kPrev, kH, kC, kNameCount };
 
@@ -33,7 +35,7 @@ struct StepBuffers {
   std::array<const void*, kNameCount> inputs;      // the operands that start with d
   std::array<void*, kNameCount> results;
 
-  // The last axis of a buffer, in multiples of `hidden`.
+  // Returns the size of a buffer's last axis, in multiples of `hidden`.
   int64_t Parts(int name) const { return name > kQ ? 1 : GateCount(cell); }
 };
 

@@ -1,4 +1,5 @@
-// What every vendor's table of functions is used through. Such a table is a struct with:
+// Loads a GPU library's functions at run time, and calls them with their errors checked. Each
+// library has a table of functions, which is a struct with:
 //
 //   Handle, Stream            the vendor's types
 //   kName, kNeeds             for messages: the library, and what must be installed
@@ -52,22 +53,22 @@ ffi::Error LoadApi(const Api*& api) {
   return ffi::Error::Success();
 }
 
-// Why the libraries cannot be used, or nothing.
+// Returns why the libraries cannot be used, or an empty string.
 template <typename Api>
 std::string WhyUnavailable() {
   const Api* api = nullptr;
   return LoadApi(api).message();
 }
 
-// The library's version, or nothing if it is unavailable. Records are stored under this, so it
-// leaves out the driver, in which the hosts of one job may differ.
+// Returns the library's version, or an empty string if it is unavailable. Records of trials are
+// stored under this, so it leaves out the driver, in which the hosts of one job may differ.
 template <typename Api>
 std::string VersionsOf() {
   const Api* api = nullptr;
   return LoadApi(api).success() ? api->versions : "";
 }
 
-// A failure to destroy a descriptor has no remedy and nobody to tell.
+// Destroys a descriptor. It ignores a failure, which has no remedy and nobody to tell.
 template <typename Desc, typename Status>
 struct Destroyer {
   Status (*destroy)(Desc) = nullptr;

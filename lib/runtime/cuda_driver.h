@@ -1,4 +1,4 @@
-// The part of the CUDA driver that both our kernels and cuDNN need, declared here so that the build
+// Declares the part of the CUDA driver that both our kernels and cuDNN need, so that the build
 // needs no toolkit. The tests hold each function and constant against the real headers.
 #pragma once
 
@@ -29,7 +29,7 @@ enum DriverStatus : int {
   F(DriverStatus, cuStreamSynchronize, Stream)
 // clang-format on
 
-// "13.0" for 13000.
+// Returns a CUDA version as text: "13.0" for 13000.
 inline std::string SpellVersion(int version) {
   return Concat(version / 1000, ".", version % 1000 / 10);
 }
@@ -42,7 +42,8 @@ struct Driver {
   JAXRNN_DRIVER_FUNCTIONS(JAXRNN_DECLARE)
   int version = 0;
 
-  // Leaves the driver open in `library`, where the caller may find more functions.
+  // Loads the driver's functions. It leaves the driver open in `library`, where the caller may find
+  // more.
   ffi::Error Open(SharedLibrary& library) {
     JAXRNN_TRY(library.Open("libcuda.so.1"));
     JAXRNN_DRIVER_FUNCTIONS(JAXRNN_FIND)

@@ -1,4 +1,4 @@
-// GPU memory for the length of one call, on whichever stream the call runs.
+// Lends GPU memory for the length of one call, on whichever stream the call runs.
 //
 // XLA's pool takes scratch back when the handler returns, with its work still queued, and hands it
 // out again at once. Only the order of the main stream keeps two users apart. A call on another
@@ -17,10 +17,11 @@ namespace jaxrnn {
 // on the thread that then executes them. The execute stage sees only the call's own stream.
 inline thread_local std::optional<void*> main_stream;
 
-// The initialize stage of a target that takes scratch. One with more to do sets `main_stream` too.
+// Sets `main_stream`, as the initialize stage of a target that takes scratch. A target with an
+// initialize stage of its own must set it there.
 XLA_FFI_Error* NoteMainStream(XLA_FFI_CallFrame* frame);
 
-// `Api` has `Stream` and `Synchronize(stream)`.
+// The scratch memory of one call. `Api` must have `Stream` and `Synchronize(stream)`.
 template <typename Api>
 class DeviceScratch {
  public:
@@ -43,6 +44,7 @@ class DeviceScratch {
     return api.Synchronize(static_cast<Stream>(*main_stream));
   }
 
+  // Waits for the call's stream if need be, and returns `outcome` or else any error from the wait.
   // The handler must end with this, after a failure too, since some work may have been queued.
   ffi::Error Release(const Api& api, ffi::Error outcome) {
     const ffi::Error waited = must_wait_ ? api.Synchronize(stream_) : ffi::Error::Success();

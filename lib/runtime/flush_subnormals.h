@@ -1,4 +1,5 @@
-// A vanishing gradient passes through the subnormal range, where arithmetic is many times slower.
+// Turns subnormal numbers off around a kernel. A vanishing gradient passes through the subnormal
+// range, where arithmetic is many times slower.
 #pragma once
 
 #include <cstdint>

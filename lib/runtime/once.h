@@ -1,4 +1,4 @@
-// A table whose entries are slow to make.
+// A thread-safe cache for entries that are slow to make, such as compiled kernels.
 #pragma once
 
 #include <map>
@@ -13,6 +13,7 @@ namespace jaxrnn {
 template <typename Key, typename Value>
 class Once {
  public:
+  // Points `value` at the key's entry. If there is none yet, `make(entry)` fills one in.
   template <typename Make>
   ffi::Error Get(const Key& key, Make make, const Value*& value) {
     std::unique_lock<std::mutex> table_lock(mutex_);

@@ -1,4 +1,5 @@
-// Where a product packs its operands: not on the stack, which may be as small as 64 KB.
+// Gives each thread the memory in which a product packs its operands. The stack will not do, since
+// it may be as small as 64 KB.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,7 @@ namespace jaxrnn {
 
 constexpr int64_t kProductRoom = 264 << 10;  // bytes
 
-// The calling thread's own, aligned to a cache line. scratch.cc defines it.
+// Returns the calling thread's own room, aligned to a cache line. scratch.cc defines it.
 void* ProductRoom();
 
 }  // namespace jaxrnn

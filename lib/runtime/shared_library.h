@@ -1,4 +1,4 @@
-// A library found at run time, so that one build serves machines with and without it.
+// Opens a library at run time, so that one build serves machines with and without it.
 #pragma once
 
 #include <dlfcn.h>
@@ -7,10 +7,11 @@
 
 namespace jaxrnn {
 
-// Never unloaded: GPU libraries do not survive it.
+// An open library. It is never unloaded, since GPU libraries do not survive that.
 class SharedLibrary {
  public:
-  // A copy that the process has loaded under this soname is found wherever its file lies.
+  // Opens the library. A copy that the process has loaded under this soname is found wherever its
+  // file lies.
   ffi::Error Open(const char* soname) {
     soname_ = soname;
     library_ = dlopen(soname, RTLD_NOW | RTLD_LOCAL);

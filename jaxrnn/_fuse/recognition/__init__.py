@@ -1,4 +1,7 @@
-"""Matches the core of a loop against the standard cells, and calls a network in its place.
+"""Recognises a standard cell in a user's scan, and calls a network in its place.
+
+The core of a loop is the states that pass through a matrix product from one step to the next, with
+the operations that update them. A match is proved from the formula, and never from samples.
 
 | Module | Job |
 |---|---|

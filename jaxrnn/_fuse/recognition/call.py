@@ -1,4 +1,10 @@
-"""A recurrence as a network call. Arrays are `[T, *rows, width]`, and flags `[T, *rows, 1]`."""
+"""Replaces a recognised recurrence by the call of an `LSTM`, a `GRU` or a `SimpleRNN`.
+
+The loop is split into what comes before the cell, the cell itself (the core), and what comes after.
+The network then supplies the values of the core that the later part reads.
+
+Arrays here are `[T, *rows, width]`. The booleans that mark resets or skips are `[T, *rows, 1]`.
+"""
 
 import dataclasses
 import functools
@@ -21,13 +27,13 @@ from jaxrnn._ops.loop import fission, graph, normalising
 from jaxrnn._ops.loop.body import Loop, Part, delayed, last_step
 from jaxrnn._ops.loop.graph import Value
 
-# Each has time first. That axis has size 1 for one step, and for what all steps share.
+# Each array has time first. That axis has size 1 for a value that is the same at all steps.
 Sequences: TypeAlias = Mapping[Value, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class NetworkCall:
-    """The runner of a loop's core, when that is a standard cell."""
+    """Runs the core of a loop as a network, once `recurrence.read` has found it to be a cell."""
 
     loop: Loop
     recurrence: Recurrence
@@ -56,7 +62,11 @@ class NetworkCall:
 
     @functools.cached_property
     def _supplies(self) -> dict[Value, tuple[View, str, int]]:
-        """For each value: its view, the moment within a step, and which part of the state it is."""
+        """The values that the network can supply, each with its view, moment and part of the state.
+
+        The moment is "old" before the step, "new" straight after the cell, and "next" after any
+        mask or reset. The part is 0 for h and 1 for c.
+        """
         own = self.recurrence
         moments = {"old": own.formula.states, "next": own.next_states, "new": own.new_states}
         return {
@@ -66,6 +76,7 @@ class NetworkCall:
         }
 
     def __call__(self, core: Part, operands: list[Any]) -> list[jax.Array]:
+        """Returns the final states and the outputs of the core, from its operands."""
         loop = core.loop
         given = dict(zip(loop.arguments, operands, strict=True))
         fixed = [value for value in self._needs if value not in loop.inputs] + list(loop.states)
@@ -84,6 +95,7 @@ class NetworkCall:
         return list(map(as_type, results, loop.result_types))
 
     def _run(self, arrays: Sequences, core: Loop) -> list[jax.Array]:
+        """Builds the network and its arguments, calls it, and returns the core's results."""
         own, reverse, states = self.recurrence, self.loop.reverse, self.recurrence.formula.states
         rows, supplies = sorted(states[0].rows), [self._supplies[v] for v in core.outputs]
         labels: list[int | str] = [*rows, UNITS]
@@ -95,6 +107,7 @@ class NetworkCall:
         x = jnp.broadcast_to(x, (*steps, x.shape[-1]))
 
         def holds(flag: View, setting: bool) -> jax.Array:
+            """Returns the steps and rows at which the flag has this setting."""
             array = jnp.broadcast_to(flag.read(arrays[flag.value], labels), (*steps, 1))
             return array if setting else ~array
 
@@ -105,6 +118,8 @@ class NetworkCall:
             return functools.reduce(operator.or_, found) if found else None
 
         resets, skips, clears = where("resets"), where("skips"), where("clears")
+        # A network resets only before a step, so zeroing after one step becomes a reset of the
+        # next.
         zeroed = clears if clears is None or skips is None else _until_real(clears, skips)
         if zeroed is not None:
             later = delayed(jnp.zeros_like(zeroed[:1]), zeroed, reverse)
@@ -123,6 +138,8 @@ class NetworkCall:
         carried = [_zero_where(zeroed, part) for part in new]
         if zeroed is not None:
             last = [_zero_where(last_step(zeroed, reverse), part) for part in last]
+        # Where the user's step masks by multiplying, a NaN survives. A network selects and drops
+        # it, so it is put back.
         if own.passes_nan:
             found = delayed(_has_nan(*first), _has_nan(new[0]), reverse)
             found |= False if skips is None else _has_nan(x)
@@ -165,16 +182,17 @@ def _zero_where(flags: jax.Array | None, array: jax.Array) -> jax.Array:
 
 
 def _until_real(clears: jax.Array, skips: jax.Array) -> jax.Array:
-    """A cleared state stays zero over the skipped steps that follow."""
+    """Returns where the state is zero: at each clearing step, and the skipped steps after it."""
     steps = lax.broadcasted_iota(jnp.uint32, clears.shape, 0)
     # The step number orders the codes, and the low bit carries the flag along.
     return lax.cummax(_zero_where(skips, 2 * steps + clears.astype(jnp.uint32))) % 2 == 1
 
 
 def _has_nan(*arrays: jax.Array) -> jax.Array:
+    """Returns for each step and row whether any of the arrays has a NaN there."""
     return functools.reduce(operator.or_, (jnp.isnan(a).any(-1, keepdims=True) for a in arrays))
 
 
 def _with_nan(flags: jax.Array, parts: list[jax.Array]) -> list[jax.Array]:
-    """Puts a NaN back, since a network selects where the user's step multiplies by 0."""
+    """Returns the parts with NaN in the flagged rows."""
     return [jnp.where(flags, jnp.nan, 1).astype(part.dtype) * part for part in parts]

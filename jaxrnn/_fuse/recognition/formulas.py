@@ -1,4 +1,7 @@
-"""The standard cells, as polynomials."""
+"""Matches the polynomials of a step's new states against the LSTM, the GRU and the simple RNN.
+
+`polynomial.py` explains polynomials and their atoms. A failed match raises `Mismatch`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,7 +17,10 @@ _of = Polynomial.of
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """A cell, with one linear polynomial for each gate, in the network's order."""
+    """A recognised cell, with a linear polynomial for each gate's pre-activation.
+
+    The gates are in the network's order. Each pre-activation is split into `from_h` and `from_x`.
+    """
 
     network: type[Network]
     activation: str
@@ -30,8 +36,9 @@ def is_bias(atom: Any, step: Core) -> bool:
 
 
 def match(new: Mapping[View, Polynomial], step: Core) -> Formula:
-    """Takes what each state becomes. Raises `Mismatch` unless that is a standard cell."""
+    """Returns the standard cell that takes each state to its `new` value, or raises `Mismatch`."""
     if len(new) == 2:
+        # An LSTM's new h has one term, and its new c has two.
         h, c = sorted(new, key=lambda state: len(new[state].terms))
         return _formula(LSTM, "tanh", (h, c), _lstm_gates(c, new[h], new[c]), step)
     ((h, new_h),) = new.items()
@@ -49,6 +56,7 @@ def _only(atoms: list[Applied]) -> Applied:
 
 
 def _lstm_gates(c: View, new_h: Polynomial, new_c: Polynomial) -> list[Polynomial]:
+    """Returns the pre-activations of i, f, g and o, if `c' = f*c + i*g` and `h' = o*tanh(c')`."""
     added, kept = new_c.factored(c)
     i, f, o = (_only(part.applied("logistic")) for part in (added, kept, new_h))
     g = _only(added.applied("tanh"))
@@ -58,6 +66,7 @@ def _lstm_gates(c: View, new_h: Polynomial, new_c: Polynomial) -> list[Polynomia
 
 
 def _gru(h: View, new_h: Polynomial, step: Core) -> Formula:
+    """Returns the GRU's formula, if `h' = (1 - z)*n + z*h` with `n = tanh(outer + r*inner)`."""
     z, n = _only(new_h.applied("logistic")), _only(new_h.applied("tanh"))
     r = _only(n.argument.applied("logistic"))
     outer, inner = n.argument.factored(r)
@@ -74,11 +83,16 @@ def _gru(h: View, new_h: Polynomial, step: Core) -> Formula:
 
 
 def _products(gate: Polynomial, h: View) -> Polynomial:
+    """Returns the terms of a pre-activation that multiply the whole of `h` by a matrix."""
     products = ((a, x) for a, x in gate.linear().items() if isinstance(a, Product))
     return Polynomial((frozenset([a]), x) for a, x in products if a.factor == (h, h.width))
 
 
 def _formula(network: Any, activation: str, states: Any, gates: list[Any], step: Core) -> Formula:
+    """Returns the formula with each pre-activation split into its products of h and the rest.
+
+    Raises `Mismatch` if the rest depends on the state in any other way.
+    """
     from_h = tuple(_products(gate, states[0]) for gate in gates)
     from_x = tuple(gate - recurrent for gate, recurrent in zip(gates, from_h, strict=True))
     for atom in (atom for gate in from_x for atom in gate.linear()):

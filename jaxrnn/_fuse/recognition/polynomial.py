@@ -1,4 +1,9 @@
-"""Sums of products of atoms, in which any two spellings of one formula are equal."""
+"""Polynomials: a normal form in which different spellings of one formula compare equal.
+
+A polynomial is a sum of terms, each a number times a product of atoms. An atom is whatever is not
+multiplied out: a block of an array (`View`), a matrix product, an applied function, or a `Sum`
+whose grouping must be kept. So `(1 - z)*n + z*h` and `n + z*(h - n)` are the same polynomial.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -7,18 +12,19 @@ from typing import Any, NamedTuple
 from jaxrnn._fuse.recognition.views import View
 from jaxrnn._ops.loop.body import Unfusable
 
+# This bounds the work on a step that is no cell. A standard cell has far fewer terms.
 _MOST_TERMS = 256
 
 
 class Mismatch(Unfusable):
-    """The states are not known to be those of a standard cell."""
+    """Raised when the states cannot be shown to be those of a standard cell. It says why."""
 
     def __init__(self, reason: str = "its formula is that of no LSTM, GRU or simple RNN") -> None:
         super().__init__(reason)
 
 
 class Product(NamedTuple):
-    """`source @ matrix`, which sums `depth` units of the source."""
+    """The atom `source @ matrix`, which sums over `depth` units of the source."""
 
     source: View
     matrix: View
@@ -26,16 +32,22 @@ class Product(NamedTuple):
 
     @property
     def factor(self) -> tuple[View, int]:
+        """The left factor with its depth. Products that share it can share one matrix."""
         return self.source, self.depth
 
 
 class Applied(NamedTuple):
+    """The atom `function(argument)`, where the function is "logistic", "tanh", "relu" or "exp"."""
+
     function: str
     argument: "Polynomial"
 
 
 class Sum(NamedTuple):
-    """Two addends, such as an input and a bias, that meet before any other joins them."""
+    """The atom for two addends, such as an input and a bias, that meet before any other joins.
+
+    They stay together because regrouping a sum would change its rounding.
+    """
 
     left: "Polynomial"
     right: "Polynomial"
@@ -49,7 +61,9 @@ def leaves(atom: Any) -> list[Any]:
 
 
 class Polynomial:
-    """Its atoms are `View`s, `Product`s, `Sum`s and `Applied` functions, none ever squared.
+    """An immutable sum of terms. `terms` maps each set of atoms to its numerical factor.
+
+    No atom is ever squared: a product that would do so raises `Mismatch`.
 
     The terms keep the order of the program, so that every process traces the same sums.
     """
@@ -65,6 +79,7 @@ class Polynomial:
 
     @classmethod
     def of(cls, *atoms: Any, times: float = 1) -> "Polynomial":
+        """Returns the single term that is `times` the product of the atoms."""
         return cls([(frozenset(atoms), times)])
 
     def __eq__(self, other: object) -> bool:
@@ -107,7 +122,10 @@ class Polynomial:
         return rest, Polynomial((atoms - {atom}, x) for atoms, x in terms if atom in atoms)
 
     def linear(self) -> dict[Any, float]:
-        """Returns the factor of each atom, and under None the constant. No term may have two."""
+        """Returns the factor of each atom, and under None the constant.
+
+        Raises `Mismatch` if a term has more than one atom.
+        """
         if any(len(atoms) > 1 for atoms in self.terms):
             raise Mismatch
         return {next(iter(atoms), None): factor for atoms, factor in self.terms.items()}

@@ -1,4 +1,9 @@
-"""Reads a block of a value as a polynomial, for one setting of the step's boolean flags."""
+"""Reads a block of one of a step's values as a polynomial, by following its operations back.
+
+A step may mask or reset rows by flags: booleans, one for each row, that do not depend on the cell's
+state. A `Reader` assumes a setting of the flags, under which each such select or product is
+decided. `views.py` explains blocks, and `polynomial.py` atoms.
+"""
 
 import dataclasses
 import functools
@@ -17,32 +22,38 @@ from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.graph import Op, Value
 
 ZERO, ONE = Polynomial(), Polynomial.of()
-# A flag is a boolean for each row that does not depend on the cell's state.
+# This gives the value that is assumed for each flag.
 Flags: TypeAlias = Mapping[View, bool]
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}
 
 
 class Undecided(Exception):
-    """Its argument is a flag on which the answer depends."""
+    """Raised when a reading needs a flag that has no setting yet. Its argument is that flag."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Core:
-    """What all readings of one group of states share."""
+    """The facts about a loop's step that all readings of one cell's states share."""
 
     producers: Mapping[Value, Op]
-    serial: set[Value]  # the group's states, and what depends on them
-    varying: set[Value]
-    dtype: Any  # of the recurrent products' factors
+    serial: set[Value]  # the cell's states, and all that depends on them
+    varying: set[Value]  # the values that may change from step to step
+    dtype: Any  # the type of the recurrent products' factors
     precision: Any
 
     @property
     def types(self) -> tuple[Any, Any]:
-        """A cell with 16-bit products may do the rest in float32, as a network always does."""
+        """The two types that the cell's values may have: that of its products, and the wide one.
+
+        A cell with 16-bit products may do the rest in float32, as a network always does.
+        """
         return self.dtype, widened_type(self.dtype)
 
     def origin(self, view: View) -> View:
-        """Also looks through casts between the cell's types, but for those that round an input."""
+        """Returns the earliest view of the same elements, looking through casts between `types`.
+
+        It stops at a cast that rounds an input, since the network must get that input rounded.
+        """
         view = origin(view, self.producers)
         op = self.producers.get(view.value)
         if op is None or op.name != "convert_element_type":
@@ -56,15 +67,21 @@ class Core:
 
 
 class Reader:
-    """A value that is not serial is an atom, unless it is a number, a sum or an input's product."""
+    """Reads views as polynomials under one setting of the flags, and remembers the results.
+
+    Whatever depends on the state is multiplied out. Any other value is one atom, unless it is a
+    number, a sum or an input's product. With `from_zero`, the old state reads as zero.
+    """
 
     def __init__(self, step: Core, flags: Flags, *, from_zero: bool = False) -> None:
         self.step, self.flags, self.from_zero = step, flags, from_zero
         self.found: dict[View, Polynomial] = {}  # each after those that it is made of
-        self.flagged: set[str] = set()  # the operations by which a flag removed a serial value
+        # The names of the operations by which a flag removed a value that depends on the state.
+        self.flagged: set[str] = set()
         self._numbers: dict[tuple[View, bool], Any] = {}
 
     def polynomial(self, view: View) -> Polynomial:
+        """Returns the view's polynomial. Raises `Mismatch`, or `Undecided` for a new flag."""
         view = self.step.origin(view)
         if view not in self.found:
             if view.value.dtype not in self.step.types:
@@ -74,7 +91,10 @@ class Reader:
         return self.found[view]
 
     def number(self, view: View, *, with_flags: bool = True) -> Any:
-        """Returns the finite number that fills the block, or None."""
+        """Returns the finite number that fills the block, or None.
+
+        Without `with_flags`, a value that depends on a flag counts as no number.
+        """
         key = origin(view, self.step.producers), with_flags
         if key not in self._numbers:
             with np.errstate(all="ignore"):
@@ -83,6 +103,7 @@ class Reader:
         return self._numbers[key]
 
     def _number(self, view: View, with_flags: bool) -> Any:
+        """Evaluates a block that is made only of scalar constants and flags, or returns None."""
         value, op = view.value, self.step.producers.get(view.value)
         is_real = any(jnp.issubdtype(value.dtype, k) for k in (jnp.floating, jnp.integer, bool))
         if value in self.step.serial or not is_real:
@@ -113,6 +134,7 @@ class Reader:
         return _ARITHMETIC[op.name](*numbers)
 
     def _known(self, view: View, op: Op | None) -> Polynomial:
+        """Returns the polynomial of a value that does not depend on the state. `op` produces it."""
         if (number := self.number(view, with_flags=False)) is not None:
             return ONE.times(float(number))
         if op and op.name in ("add", "sub"):
@@ -126,6 +148,7 @@ class Reader:
         return Polynomial.of(view)
 
     def _serial(self, view: View, op: Op | None) -> Polynomial:
+        """Returns the polynomial of a value that depends on the state. `op` is None for a state."""
         if op is None:
             return ZERO if self.from_zero else Polynomial.of(view)
         if op.name == "dot_general" and (factors := self._factors(view, op)):
@@ -159,7 +182,10 @@ class Reader:
         return left * right
 
     def _sum(self, left: Polynomial, right: Polynomial) -> Polynomial:
-        """A product may join a sum anywhere. Inputs, biases and numbers keep their grouping."""
+        """Returns `left + right`, with the offsets of the two sides kept together in a `Sum`.
+
+        An offset is an input, a bias or a number. A matrix product may join a sum anywhere.
+        """
 
         def is_offset(atom: Any) -> bool:
             is_known = isinstance(atom, View) and atom.value not in self.step.serial
@@ -177,6 +203,7 @@ class Reader:
         return total
 
     def _operand(self, view: View, value: Value) -> Polynomial:
+        """Returns the polynomial of the block of the operand `value` that gives `view`."""
         block = view.operand(value)
         number = self.number(block) if value.dtype in self.step.types else None
         return self.polynomial(block) if number is None else ONE.times(float(number))
@@ -202,6 +229,7 @@ class Reader:
         return None if UNITS in source.labels or matrix.rows else (source, matrix, depth)
 
     def _product(self, source: View, matrix: View, depth: int) -> Polynomial:
+        """Returns `source @ matrix`, with a `Product` for each part of the source."""
         source, matrix = self.step.origin(source), self.step.origin(matrix)
         if source.value not in self.step.serial:
             source = source.along(DEPTH, label=UNITS)
@@ -218,7 +246,7 @@ class Reader:
 
 
 def _parts(op: Op, source: View, matrix: View) -> list[tuple[View, View, int]]:
-    """`[a, b] @ w` is `a @ w[:n] + b @ w[n:]`."""
+    """Splits a product with a concatenation: `[a, b] @ w` is `a @ w[:n] + b @ w[n:]`."""
     n = op.params["dimension"]
     if source.axes[n] != Axis(DEPTH, 0, source.value.shape[n]):
         raise Mismatch
@@ -233,7 +261,7 @@ def _parts(op: Op, source: View, matrix: View) -> list[tuple[View, View, int]]:
 
 
 def _tanh_as_sigmoid(total: Polynomial) -> Polynomial:
-    """`1 + tanh(a)` is `2 σ(2a)`."""
+    """Rewrites a multiple of `1 + tanh(a)` as one of `2 σ(2a)`, and returns any other unchanged."""
     for tanh in total.applied("tanh"):
         if total == (ONE + Polynomial.of(tanh)).times(total.constant):
             sigmoid = Applied("logistic", tanh.argument.times(2))

@@ -1,4 +1,6 @@
-"""Reads one or two states as a standard cell with masks and resets.
+"""Recognises one or two of a loop's states as a standard cell with masks and resets.
+
+The step's flags are the booleans, one for each row, by which it masks or resets its state.
 
 The step is read once for each setting of its flags. One reading must be the cell itself. Each of
 the others must be that cell from a zero state, or must keep the old state, or must give zeros.
@@ -20,24 +22,28 @@ from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.body import Loop
 from jaxrnn._ops.loop.graph import Op, Value
 
+# Each further flag doubles the readings, so a step with more than this is not recognised.
 _MOST_FLAGS = 4
 
 
 class Effect(NamedTuple):
-    """What a step does to the rows that have these flags."""
+    """What a step does to the rows in which the flags have this setting."""
 
     flags: Flags
     resets: bool = False  # zeroes the state before the cell
-    skips: bool = False
+    skips: bool = False  # keeps the old state
     clears: bool = False  # zeroes it afterwards
 
 
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
+    """A standard cell that was found in a loop, with all that a network's call for it needs."""
+
     step: Core
     formula: formulas.Formula
-    cases: tuple[Effect, ...]
-    # Like the formula's states: what the cell makes of them, and what the step then carries on.
+    cases: tuple[Effect, ...]  # one for each setting of the flags
+    # Both are ordered like the formula's states. The new states are what the cell computes, and the
+    # next states are what the step carries on, after any mask or reset.
     new_states: tuple[View, ...]
     next_states: tuple[View, ...]
     passes_nan: bool  # its flags act by multiplying, which leaves a NaN as it is
@@ -46,12 +52,18 @@ class Recurrence:
 
     @property
     def precision(self) -> Any:
-        """None would be the default where the network is traced, and not where the loop was."""
+        """The products' precision, never None.
+
+        None would be the default where the network is traced, and not where the loop was.
+        """
         return self.step.precision or jax.lax.Precision.DEFAULT
 
 
 def read(loop: Loop, states: Sequence[Value]) -> Recurrence:
-    """Takes one of the loop's `cells`. Raises `Mismatch` unless a network computes those states."""
+    """Returns the recurrence of one of `loop.cells`, or raises `Mismatch` if no network has it.
+
+    Any axis of the state might hold its units, so each is tried, starting with the last.
+    """
     first, carried = states[0], dict(zip(loop.states, loop.next_states, strict=True))
     serial, cycle = graph.descendants(loop.ops, states), loop.cycles[tuple(states)]
     products = tuple(op for op in loop.ops if op.name == "dot_general" and op.outputs[0] in cycle)
@@ -80,6 +92,7 @@ def read(loop: Loop, states: Sequence[Value]) -> Recurrence:
 
 
 def _read(loop: Loop, step: Core, carried: dict[View, View], products: Any) -> Recurrence:
+    """Reads the cell for one choice of the units' axis. `carried` maps each state to its next."""
     readings = list(_readings(step, {}, lambda r: {s: r.polynomial(v) for s, v in carried.items()}))
     plain, formula = _plain_reading(readings, step)
     next_states = tuple(carried[state] for state in formula.states)
@@ -88,6 +101,7 @@ def _read(loop: Loop, step: Core, carried: dict[View, View], products: Any) -> R
     fresh = list(map(Reader(step, plain.flags, from_zero=True).polynomial, new_states))
 
     def case(reader: Reader) -> Effect:
+        """Returns what the step does under the reader's setting of the flags."""
         after = list(map(reader.polynomial, next_states))
         if after == list(map(Polynomial.of, formula.states)):
             return Effect(reader.flags, skips=True)
@@ -125,6 +139,7 @@ def _readings(step: Core, flags: Flags, read: Callable[..., Any]) -> Iterator[tu
 
 
 def _plain_reading(readings: list[Any], step: Core) -> tuple[Reader, formulas.Formula]:
+    """Returns the first reading that is a standard cell, or raises the most telling `Mismatch`."""
     reasons = []
     for reader, new in readings:
         try:

@@ -29,6 +29,7 @@ def is_relu(op: Op) -> bool:
 
 
 def _is_custom_maximum(op: Op) -> bool:
+    """Returns whether the operation is `max(x, 0)` under a `custom_jvp`, whatever its rule."""
     if op.name != "custom_jvp_call" or len(op.inputs) != 1 or len(op.outputs) != 1:
         return False
     body = graph.inlined(graph.read(op.jaxprs[0]))
@@ -36,7 +37,10 @@ def _is_custom_maximum(op: Op) -> bool:
 
 
 def _spells(body: Graph, value: Value, pattern: Any) -> bool:
-    """A pattern is a value, a number, or an operation's name and the patterns of its inputs."""
+    """Returns whether `body` computes `value` as the pattern says.
+
+    A pattern is a value, a number, or an operation's name and the patterns of its inputs.
+    """
     producers, axes = graph.producers(body.ops), tuple(map(Axis.of, itertools.count(), value.shape))
 
     def matches(view: View, pattern: Any) -> bool:

@@ -1,4 +1,8 @@
-"""Whether a loop throws away what its cell computes at a step that a network would skip."""
+"""Checks that a loop throws away what its cell computes at a masked step.
+
+A user's step typically runs the cell on every row, and then keeps the old state in masked rows. A
+network never computes those rows, so it can stand in only if nothing else reads them.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -13,7 +17,7 @@ from jaxrnn._ops.loop.body import Loop
 from jaxrnn._ops.loop.graph import Op, Value
 
 _USED = "it uses what its cell computes at masked steps, which a network skips"
-# Any other rearrangement could move elements between rows, and keep the shape.
+# These rearrangements are followed. Any other could move elements between rows unnoticed.
 _MOVES = {"transpose", "concatenate", "split", "slice", "reshape", "squeeze"}
 
 
@@ -23,6 +27,7 @@ def check_discarded(loop: Loop, reader: Reader, new_states: Sequence[View]) -> N
     It follows them forwards, row by row, through any read-out or later cell. If a product with
     zero discards them, it notes "mul" in the reader's `flagged`.
     """
+    # For each value that depends on the skipped cell, the windows on its axes of rows, by position.
     stale = {
         view.value: {n: axis for n, axis in enumerate(view.axes) if isinstance(axis.label, int)}
         for view in new_states
@@ -66,6 +71,7 @@ def _place(op: Op, reached: list[Value], n: int) -> int:
 
 
 def _inputs_used(op: Op, rows: dict[int, Axis], reader: Reader) -> Sequence[Value]:
+    """Returns the inputs whose values reach the result, under the reader's setting of the flags."""
     result = op.outputs[0]
     axes = tuple(rows.get(n, Axis.of(UNITS, size)) for n, size in enumerate(result.shape))
 

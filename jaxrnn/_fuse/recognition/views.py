@@ -1,4 +1,8 @@
-"""A block of a value, followed back through the operations that only move its elements."""
+"""Views: rectangular blocks of a step's values, traced back to where their elements came from.
+
+A cell's gate is often a slice of a reshape of a larger array. `origin` follows such a block back
+through the operations that only move elements, so that two spellings of it compare equal.
+"""
 
 import itertools
 import math
@@ -11,12 +15,13 @@ from jax import lax
 from jaxrnn._ops.loop import operations
 from jaxrnn._ops.loop.graph import Op, Value
 
-# An axis runs over a cell's units, over what a product sums, or, as a number, over rows.
+# An axis is labelled by what it runs over: a cell's units, or the depth that a product sums over.
+# An axis of rows is labelled by a number, which is its position in the state.
 UNITS, DEPTH = "units", "depth"
 
 
 class Axis(NamedTuple):
-    """A window on one axis. One that is a single element wide has no label."""
+    """A labelled range of indices along one axis. A range of a single element has no label."""
 
     label: int | str | None = None
     start: Any = 0
@@ -27,16 +32,21 @@ class Axis(NamedTuple):
         return cls(None if size == 1 else label, start, size)
 
     def moved(self, distance: Any) -> "Axis":
+        """Returns the range shifted by `distance`."""
         return self._replace(start=self.start + distance)
 
     def fits(self, size: Any) -> bool:
+        """Returns whether the range lies within an axis of this size."""
         end = self.start + self.size
         is_static = not any(map(jax.export.is_symbolic_dim, (self.start, end, size)))
         return self.start >= 0 and end <= size if is_static else (self.start, end) == (0, size)
 
 
 class View(NamedTuple):
-    """It is the same all along any label that it lacks."""
+    """A block of a value, with one range for each of its axes.
+
+    The block counts as broadcast along any label that it lacks.
+    """
 
     value: Value
     axes: tuple[Axis, ...]
@@ -47,10 +57,12 @@ class View(NamedTuple):
 
     @property
     def rows(self) -> set[int]:
+        """The labels of its axes of rows."""
         return {label for label in self.labels if isinstance(label, int)}
 
     @property
     def width(self) -> Any:
+        """The number of units that it spans."""
         return next((axis.size for axis in self.axes if axis.label == UNITS), 1)
 
     @property
@@ -58,17 +70,17 @@ class View(NamedTuple):
         return tuple(axis.size for axis in self.axes) == self.value.shape
 
     def operand(self, value: Value) -> "View":
-        """What an elementwise operation reads of `value` to give this block."""
+        """Returns the block of `value` that an elementwise operation reads to give this block."""
         pairs = zip(self.axes, value.shape, strict=False)
         return View(value, tuple(Axis() if size == 1 else axis for axis, size in pairs))
 
     def along(self, label: str, /, **window: Any) -> "View":
-        """With changes to the window that has this label."""
+        """Returns the view with these fields replaced in the axis that has this label."""
         axes = (axis._replace(**window) if axis.label == label else axis for axis in self.axes)
         return View(self.value, tuple(axes))
 
     def read(self, array: jax.Array, labels: Sequence[int | str]) -> jax.Array:
-        """The block of `[T, *shape]` as `[T, *labels]`, with size 1 for a label that it lacks."""
+        """Returns the block of `[T, *shape]` as `[T, *labels]`. A label it lacks gets size 1."""
         for n, (axis, size) in enumerate(zip(self.axes, self.value.shape, strict=True), 1):
             if axis.size != size:
                 array = lax.slice_in_dim(array, axis.start, axis.start + axis.size, axis=n)
@@ -78,7 +90,7 @@ class View(NamedTuple):
         return lax.expand_dims(array, [n for n, x in enumerate(labels, 1) if x not in own])
 
     def write(self, array: jax.Array, labels: Sequence[int | str]) -> jax.Array:
-        """The inverse of `read`, for a whole value."""
+        """Undoes `read` for a view of a whole value, and so returns `[T, *shape]`."""
         order = [*self.labels, *(label for label in labels if label not in self.labels)]
         array = lax.transpose(array, [0, *(1 + labels.index(label) for label in order)])
         return lax.reshape(array, (array.shape[0], *self.value.shape))
@@ -92,7 +104,7 @@ def origin(view: View, producers: Mapping[Value, Op]) -> View:
 
 
 def pieces(op: Op, view: View) -> list[View]:
-    """The block in the coordinates of each operand of a concatenation."""
+    """Returns the block in the coordinates of each operand of a concatenation."""
     n = op.params["dimension"]
     starts = itertools.accumulate((value.shape[n] for value in op.inputs), initial=0)
     axes = ((*view.axes[:n], view.axes[n].moved(-start), *view.axes[n + 1 :]) for start in starts)
@@ -100,6 +112,7 @@ def pieces(op: Op, view: View) -> list[View]:
 
 
 def _before(op: Op, view: View) -> View | None:
+    """Returns the same elements as a block of an operand of `op`, or None if they are not one."""
     if not op.inputs or op.inputs[0].dtype != view.value.dtype:
         return None
     first, params, axes = op.inputs[0], op.params, list(view.axes)
@@ -136,7 +149,10 @@ def _before(op: Op, view: View) -> View | None:
 
 
 def _reshaped(view: View, value: Value) -> View | None:
-    """Each window moves to the axis that has its stride in memory, if it fits there."""
+    """Returns the same elements as a block of `value`, which has another shape, or None.
+
+    Each range moves to the axis that has the same stride in memory, if it fits there.
+    """
     old, new = view.value.shape, value.shape
     if [n for n in old if n != 1] == [n for n in new if n != 1]:
         wide = (axis for axis, n in zip(view.axes, old, strict=True) if n != 1)

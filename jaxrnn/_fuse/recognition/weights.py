@@ -1,4 +1,7 @@
-"""A formula's weights and inputs, cut from the loop's own arrays and joined gate by gate.
+"""Builds a network's weights and input from the arrays of a loop that was recognised as a cell.
+
+The cell's formula says which blocks of those arrays each gate reads. They are cut out, summed and
+joined gate by gate. A matrix's depth is the axis that its product sums over.
 
 Every array here is `[T, *rows, width]`, or `[T, *rows, depth, width]` for a matrix, with size 1
 on any leading axis along which it does not vary.
@@ -22,16 +25,18 @@ from jaxrnn._fuse.recognition.recurrence import Recurrence
 from jaxrnn._fuse.recognition.views import DEPTH, UNITS, View
 from jaxrnn._ops.loop.graph import Value
 
-# The factor of each `View`, `Product` or `Sum`, and under None a constant.
+# A linear polynomial, as the factor of each `View`, `Product` or `Sum`, and under None a constant.
 Terms: TypeAlias = dict[Any, float]
 
 
 @dataclasses.dataclass(frozen=True)
 class Builder:
+    """Evaluates the terms of a recurrence's formula on the loop's arrays."""
+
     recurrence: Recurrence
     arrays: Mapping[Value, jax.Array]
-    rows: Sequence[int]
-    gains_from_16_bits: bool  # whether the platform multiplies faster in them
+    rows: Sequence[int]  # the labels of the state's axes of rows
+    gains_from_16_bits: bool  # whether the platform multiplies faster in 16 bits
 
     @functools.cached_property
     def dtype(self) -> Any:
@@ -53,7 +58,11 @@ class Builder:
         return self.recurrence.formula.states[0].width
 
     def weights_and_input(self) -> tuple[Weights, jax.Array]:
-        """The network does the inputs' products itself where all gates multiply the same ones."""
+        """Returns the network's weights, and its input `x`.
+
+        If all gates multiply the same inputs, the network does those products itself. Otherwise
+        `w_ih` is None, and `x` holds the input's share of the pre-activations.
+        """
         formula = self.recurrence.formula
         is_shared = functools.partial(is_bias, step=self.recurrence.step)
         from_h = [gate.linear() for gate in formula.from_h]
@@ -75,11 +84,15 @@ class Builder:
         return Weights(fields.pop("w_ih", None), **fields), x
 
     def _matrix(self, gates: list[Terms], source: View, depth: int) -> jax.Array:
+        """Returns the matrices by which the gates multiply `source`, side by side."""
         products = _select(gates, lambda atom: getattr(atom, "factor", None) == (source, depth))
         return self._joined([{p.matrix: x for p, x in gate.items()} for gate in products], (depth,))
 
     def _joined(self, gates: list[Terms], depth: tuple[int, ...]) -> jax.Array:
-        """Gates that already lie side by side are read as one block."""
+        """Returns the sum of each gate's terms, with the gates side by side.
+
+        Gates that already lie side by side in the loop's array are read as one block.
+        """
         runs: list[tuple[Terms, int]] = []
         for gate in gates:
             if runs and gate == _changed(runs[-1][0], start=runs[-1][1]):
@@ -90,6 +103,7 @@ class Builder:
         return _concatenate(blocks, -1)
 
     def _sum(self, terms: Terms, sizes: tuple[int, ...]) -> jax.Array:
+        """Returns the sum of the terms, as an array whose last axes have these sizes."""
         shape, dtype = (1,) * (1 + len(self.rows)) + sizes, self.dtype
         precision = self.recurrence.precision
 
@@ -109,6 +123,7 @@ class Builder:
         return functools.reduce(operator.add, map(term, terms or [None], terms.values() or [0]))
 
     def _block(self, view: View, sizes: tuple[int, ...]) -> jax.Array:
+        """Returns a view's elements in the network's type, with last axes of these sizes."""
         array = view.read(self.arrays[view.value], [*self.rows, *(DEPTH, UNITS)[-len(sizes) :]])
         shape = array.shape[: -len(sizes)] + sizes
         return jnp.broadcast_to(array, shape).astype(self.dtype)
@@ -123,7 +138,10 @@ class Builder:
 
 
 def _with_bias_apart(gate: Terms, is_shared: Callable[[Any], bool]) -> Terms:
-    """Opens `x + bias`, since a network adds those two before anything else."""
+    """Returns the gate with a lone `Sum` of an input and a bias opened into its two terms.
+
+    That regroups nothing, since a network adds those two before anything else.
+    """
     (atom, factor), *others = gate.items() or [(None, 0)]
     if others or factor != 1 or not isinstance(atom, Sum):
         return gate

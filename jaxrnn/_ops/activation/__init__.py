@@ -1,1 +1,1 @@
-"""An activation and its gradient: in plain JAX, and as a vendor library's calls."""
+"""The activations and their gradients, in plain JAX and as calls to a vendor's library."""

@@ -12,11 +12,13 @@ from jaxrnn._core.cell import sigmoid_slope, tanh_slope
 
 
 class Function(NamedTuple):
+    """Names an activation, with its parameter if it has one."""
+
     name: str
     coefficient: float = 0.0  # an ELU's alpha, or a clipped ReLU's ceiling
 
 
-# (x, coefficient) -> y
+# Each of these maps `(x, coefficient)` to `y`.
 VALUES: dict[str, Callable[..., jax.Array]] = {
     "relu": lambda x, _: jnp.maximum(x, 0),
     "sigmoid": lambda x, _: jax.nn.sigmoid(x),
@@ -24,7 +26,7 @@ VALUES: dict[str, Callable[..., jax.Array]] = {
     "elu": lambda x, alpha: jnp.where(x > 0, x, alpha * jnp.expm1(x)),
     "clipped_relu": lambda x, ceiling: jnp.clip(x, 0, ceiling),
 }
-# (x, y, dy, coefficient) -> dx
+# Each of these maps `(x, y, dy, coefficient)` to `dx`.
 _GRADIENTS: dict[str, Callable[..., jax.Array]] = {
     "relu": lambda x, y, dy, _: jnp.where(x > 0, dy, 0),
     "sigmoid": lambda x, y, dy, _: dy * sigmoid_slope(y),
@@ -36,6 +38,7 @@ _GRADIENTS: dict[str, Callable[..., jax.Array]] = {
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def forward(function: Function, x: jax.Array) -> jax.Array:
+    """Returns the activation of `x`. A 16-bit type is computed in float32."""
     wide = x.astype(widened_type(x.dtype))
     return VALUES[function.name](wide, function.coefficient).astype(x.dtype)
 
@@ -55,6 +58,7 @@ def backward(
     dy: jax.Array,
     accumulate: jax.Array | None = None,
 ) -> jax.Array:
+    """Returns `dy * f'(x)`, plus `accumulate` if there is one. `y` must be `f(x)`."""
     wide = widened_type(x.dtype)
     dx = _GRADIENTS[function.name](*(a.astype(wide) for a in (x, y, dy)), function.coefficient)
     return (dx if accumulate is None else accumulate.astype(wide) + dx).astype(x.dtype)

@@ -22,7 +22,7 @@ PIECE = 2**30  # elements in one call of the library, whose tensors must have un
 
 
 def run(choice: Choice, function: Function, *operands: jax.Array) -> jax.Array:
-    """Of `x`; or the gradient, of `x`, `y`, `dy` and any `accumulate`."""
+    """Returns the activation of `x`, or its gradient if given `x, y, dy[, accumulate]`."""
     return activation_p.bind(*placed_alike(operands), choice=choice, function=function)[0]
 
 
@@ -31,6 +31,11 @@ def _result_types(x: Any, *operands: Any, **params: Any) -> list[Any]:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    """Returns the result and its tangent, for a forward or a backward call.
+
+    A backward call computes `accumulate + dy * f'(x)`. Its tangent has a term for `accumulate`, one
+    for `x` and `y` (the curvature), and one for `dy`, which is another backward call.
+    """
     call, function = (
         functools.partial(run, params["choice"], params["function"]),
         params["function"],
@@ -53,6 +58,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, choice: Choice, function: Function
 ) -> list[Any]:
+    """Transposes a backward call, which is linear in `dy` and `accumulate`."""
     x, y, dy, *accumulate = operands
     given = ad.instantiate_zeros(cotangents[0])
     to_dy = run(choice, function, x, y, given) if ad.is_undefined_primal(dy) else None
@@ -79,7 +85,11 @@ def _lower(
     function: Function,
     shardable: bool = False,
 ) -> Any:
-    """XLA can keep any axis of a custom call sharded but the last, so a mesh gets one more."""
+    """Lowers the primitive as the vendor's custom call.
+
+    XLA can keep any axis of a custom call sharded but the last. On a mesh the arrays therefore get
+    a last axis of size 1, and the primitive is bound again with `shardable` set.
+    """
 
     def with_one_more_axis(*arrays: jax.Array) -> list[jax.Array]:
         longer = (array[..., None] for array in arrays)

@@ -1,1 +1,1 @@
-"""One step of a cell, and each of its first two derivatives, as one pass over memory."""
+"""The primitive behind `jaxrnn.cells`, which runs one step or a derivative of it as one kernel."""

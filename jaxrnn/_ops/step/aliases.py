@@ -1,7 +1,7 @@
-"""Which operands a kernel overwrites with its results.
+"""Chooses which operands a single step's kernel overwrites with its results.
 
-XLA first copies an operand that is still needed, and that is a pass of its own. So only those are
-offered that are usually dead. The choice affects speed, and never a result.
+If such an operand is still needed, XLA copies it first, which costs a pass over memory. So only
+operands that are usually dead are offered. The choice affects speed, and never a result.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 
 
 def in_place(step: Any, operands: Sequence[Any]) -> tuple[tuple[int, int], ...]:
-    """From the MLIR operands to the positions of each operand and the result that replaces it."""
+    """Returns pairs of positions: that of an MLIR operand, and of the result that overwrites it."""
     primals, linear = step.named(range(len(operands)))
     carried = step.cell.previous.removesuffix("_prev")
     room: Mapping[str, int | None]
@@ -33,7 +33,7 @@ def in_place(step: Any, operands: Sequence[Any]) -> tuple[tuple[int, int], ...]:
 
 
 def _is_the_callers(operand: Any) -> bool:
-    """Whether it is an argument of the whole program that was not donated."""
+    """Returns whether the operand is an argument of the whole program that was not donated."""
     if not isinstance(operand.owner, mlir.ir.Block):
         return False
     attributes: Any = operand.owner.owner.attributes

@@ -1,4 +1,8 @@
-"""A step in pure JAX: what the primitive means, and the `custom_vjp` cell."""
+"""Computes a single step and its derivatives in pure JAX.
+
+`step` defines what the primitive in `primitive.py` means. `with_custom_vjp` is what `jaxrnn.cells`
+runs for `implementation="reference"`. `_core/cell.py` explains the arrays' names.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -12,7 +16,7 @@ from jaxrnn._ops.primitive import COTANGENT
 
 
 def step(cell: Cell, primals: Arrays, linear: Arrays, results: Iterable[str]) -> Arrays:
-    """Either kind of call, in operations that JAX can differentiate."""
+    """Returns the results of a forward call, or of a linear one if there are linear inputs."""
     dtype = primals["z"].dtype
     v, linear = cast((primals, linear), widened_type(dtype))
     v |= cell.forward(v)
@@ -20,6 +24,8 @@ def step(cell: Cell, primals: Arrays, linear: Arrays, results: Iterable[str]) ->
 
 
 def _linear(cell: Cell, v: Arrays, linear: Arrays) -> Arrays:
+    """Returns a linear call's results at `v`: the terms J, Jᵀ and C of `primitive.py`."""
+
     def or_zeros(arrays: Arrays, names: Iterable[str], prefix: str = "") -> Arrays:
         return {name: arrays.get(prefix + name, jnp.zeros_like(v[name])) for name in names}
 
@@ -34,6 +40,7 @@ def _linear(cell: Cell, v: Arrays, linear: Arrays) -> Arrays:
 
 
 def with_custom_vjp(cell: Cell, inputs: Arrays) -> Arrays:
+    """Returns a step's new states, with its first two derivatives written out by hand."""
     dtype = inputs["z"].dtype
     return cast(_step(cell, cast(inputs, widened_type(dtype))), dtype)
 
@@ -50,6 +57,7 @@ def _step(cell: Cell, inputs: Arrays) -> Arrays:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _gradient(cell: Cell, inputs: Arrays, cotangents: Arrays) -> Arrays:
+    """Returns the cotangents of a step's inputs, from those of its new states."""
     return cell.adjoint(inputs | cell.forward(inputs), cotangents)
 
 

@@ -1,4 +1,4 @@
-"""A single step's primitive, and its rules.
+"""The primitive for a single step of a cell, and its rules.
 
 A step F maps its inputs, the cell's sums and previous state, to its outputs, the new states.
 A "forward" call takes the inputs as its primals, and returns outputs.
@@ -38,16 +38,19 @@ from jaxrnn._ops.step import aliases, formulas
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Step(NamedCall):
-    operands_live_on: bool = False  # a derivative of this call reads them again
-    aliases: tuple[tuple[int, int], ...] = ()  # set while lowering
+    """The parameters of one call of the step primitive. Its `kind` is "forward" or "linear"."""
+
+    operands_live_on: bool = False  # whether a derivative of this call reads them again
+    aliases: tuple[tuple[int, int], ...] = ()  # from `aliases.in_place`, set while lowering
 
     @property
     def inputs(self) -> tuple[str, ...]:
+        """The names of the step's inputs: its pre-activations and its previous state."""
         return (*self.cell.sums, self.cell.previous)
 
     @property
     def pushes(self) -> bool:
-        """Whether a linear input is an input's tangent."""
+        """Whether the call pushes tangents forward: some linear input is named like an input."""
         return any(name in self.inputs for name in self.linear)
 
     def bind(self, primals: Arrays, linear: Arrays, results: Iterable[str]) -> Arrays:
@@ -62,10 +65,14 @@ class Step(NamedCall):
         return dict(zip(step.results, outputs, strict=True))
 
     def in_jax(self, primals: Arrays, linear: Arrays) -> Arrays:
+        """Returns the call's results from plain JAX operations, which can be differentiated."""
         return formulas.step(self.cell, primals, linear, self.results)
 
     def lower_to(self, family: str, context: Any, *operands: Any) -> Any:
-        """A custom call, alike on every platform. `lib/ffi/step_buffers.h` gives the signatures."""
+        """Lowers the step as a custom call whose target starts with `family`, as "jaxrnn_cuda".
+
+        The signatures are the same on every platform, and `lib/ffi/step_buffers.h` gives them.
+        """
         prefix = "d" if self.kind == "linear" else ""
         rank = context.avals_in[0].ndim - 1
         may_be_sharded = rank and device_count(context) > 1
@@ -83,7 +90,11 @@ class Step(NamedCall):
     def _what_matters(
         self, primals: Arrays, linear: Arrays, wanted: set[str]
     ) -> tuple[Arrays, Arrays, set[str]]:
-        """Keeps the operands and results of those terms, C, J and Jᵀ, that have both."""
+        """Returns the primals, linear inputs and results that a linear call really needs.
+
+        Each of the terms J, Jᵀ and C is kept only if it has both a linear input and a wanted
+        result.
+        """
         inputs, outputs = set(self.inputs), set(self.cell.states)
         terms = [(inputs, outputs), (outputs, inputs)]
         if any(name.startswith(COTANGENT) for name in primals):
@@ -103,6 +114,11 @@ def _result_types(*operands: Any, call: Step) -> list[Any]:
 
 
 def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Step) -> Any:
+    """Returns the results and their tangents.
+
+    The derivative of a forward call or of a gradient is another linear call. That of a call which
+    pushes tangents forward is not, so JAX differentiates its formula.
+    """
     primals, linear = call.named(operands)
     d_primals, d_linear = map(nonzero, call.named(tangents))
     itself = dataclasses.replace(call, operands_live_on=True) if d_primals else call
@@ -131,7 +147,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Step) -> list[An
 def _batch(
     axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, call: Step
 ) -> tuple[list[jax.Array], list[int | None]]:
-    """Any axis but the last is a batch axis already."""
+    """Batches a step. Every axis but the last is a batch axis already, so few arrays move."""
     dim = dims[0]
     if len(set(dims)) > 1 or dim == operands[0].ndim - 1:
         operands = [
@@ -143,6 +159,7 @@ def _batch(
 
 
 def _choose_aliases(context: Any, *operands: Any, call: Step) -> Any:
+    """Lowers the step by choosing its aliases, and binding the second primitive with them."""
     call = dataclasses.replace(call, aliases=aliases.in_place(call, operands))
     return mlir.lower_fun(functools.partial(_aliased_p.bind, call=call), True)(context, *operands)
 

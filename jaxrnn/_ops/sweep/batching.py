@@ -1,7 +1,12 @@
-"""`vmap` of a sweep: more groups where the weights are mapped, and otherwise more rows.
+"""The `vmap` rule of the sweep primitive.
 
-Groups share whatever is not mapped, but rows cannot. So it is also more groups where a sequence is
-not mapped, if the back end multiplies the rows of groups with the same weights together.
+A sweep has batch axes, whose entries are rows, and group axes, whose entries each have their own
+weights (`primitive.py`). A mapped axis becomes a group axis if the weights are mapped, and
+otherwise a batch axis.
+
+Groups can share an operand that is not mapped, whereas rows would each need a copy. So the mapped
+axis also becomes a group axis if some sequence is not mapped, provided that the back end gives
+groups with the same weights one matrix product.
 """
 
 import dataclasses
@@ -21,6 +26,7 @@ from jaxrnn._ops.sweep.primitive import PARAMETERS, SEQUENCES, Sweep, group_rank
 def _batch(
     axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, call: Sweep
 ) -> tuple[list[jax.Array], list[int | None]]:
+    """Returns the results of a mapped sweep, and the position of the mapped axis in each."""
     sweep = call
 
     def bound(operands: Sequence[jax.Array], **changes: Any) -> list[jax.Array]:

@@ -1,4 +1,8 @@
-"""Inference as a loop over chunks of time, which bounds the memory of a back end's temporaries."""
+"""Runs long inference a chunk of steps at a time, which bounds the memory of its temporaries.
+
+A back end that multiplies all of `x` by `w_ih` at once would otherwise hold the pre-activations `z`
+of the whole sequence.
+"""
 
 import dataclasses
 import math
@@ -12,16 +16,21 @@ from jaxrnn._core.arrays import Arrays, pick
 from jaxrnn._core.devices import GPU_PLATFORMS
 from jaxrnn._ops.sweep.primitive import SEQUENCES, Sweep, group_rank
 
-# Numbers of x and z in a chunk. A GPU needs long ones to keep busy.
+# The most elements of x and z together in one chunk: 4 MB and 256 MB in float32. A GPU needs long
+# chunks to keep busy. Both values are estimates.
 ON_A_CPU, ON_A_GPU = 1 << 20, 1 << 26
 
-# Runs the sweep that it is given on primals and linear inputs.
+# Such a function runs the sweep that it is given, on primals and linear inputs.
 SweepFunction = Callable[[Sweep, Arrays, Arrays], Arrays]
 
 
 def in_chunks(
     run: SweepFunction, platform: str | None, sweep: Sweep, primals: Arrays, linear: Arrays
 ) -> Arrays:
+    """Returns `run(sweep, primals, linear)`, computed in chunks of time if it is long inference.
+
+    The loop carries the states from chunk to chunk, and writes each chunk's outputs into place.
+    """
     most = ON_A_GPU if platform in GPU_PLATFORMS else ON_A_CPU
     *rows, columns = sweep.shape_of("z", primals)
     rank, size = group_rank(primals), math.prod(rows) * (columns + primals["x"].shape[-1])
@@ -39,6 +48,7 @@ def in_chunks(
     given = {n: sweep.as_given(n, a, rank) for n, a in pick(primals, sorted(SEQUENCES)).items()}
 
     def advance(done: jax.Array | int, count: int, carry: Arrays) -> Arrays:
+        """Runs the `count` steps that follow the first `done`, and returns the new carry."""
         start = steps - done - count if sweep.reverse else done
 
         def cut(name: str) -> jax.Array:
@@ -54,6 +64,7 @@ def in_chunks(
         return {name: new[finals[name]] if name in finals else pasted(name) for name in carry}
 
     def blank(name: str) -> jax.Array:
+        """Returns a buffer for a whole result, which the chunks will overwrite."""
         # Any filling will do. XLA would allocate zeros at the start, for all layers at once.
         first = lax.slice_in_dim(given["x"], 0, 1, axis=sweep.time_axis("x", rank))[..., :1]
         filled = jnp.broadcast_to(sweep.time_major("x", first, rank), sweep.shape_of(name, primals))

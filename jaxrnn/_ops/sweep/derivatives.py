@@ -1,4 +1,4 @@
-"""Derivative rules, under which the three sweeps are closed.
+"""The derivative rules of the sweep primitive, each of which gives only further sweeps.
 
 Write s for the tangents of the sums and the states at all steps, u for a tangent sweep's linear
 inputs, and r for its residuals: the weights, `x`, and the gates and states of a forward sweep. A
@@ -58,6 +58,7 @@ def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Sweep)
 def _forward_jvp(
     sweep: Sweep, primals: Arrays, _: Arrays, d_primals: Arrays, __: Arrays
 ) -> tuple[Arrays, Arrays]:
+    """Returns a forward sweep's results, and their tangents from a tangent sweep (1)."""
     if sweep.pads:  # NaN does no harm to the values, but would reach the gradient of w_ih
         flags, rank = (
             sweep.as_given("x", primals["flags"], group_rank(primals)),
@@ -88,6 +89,7 @@ def _forward_jvp(
 def _linear_jvp(
     sweep: Sweep, residuals: Arrays, linear: Arrays, d_residuals: Arrays, d_linear: Arrays
 ) -> tuple[Arrays, Arrays]:
+    """Returns a tangent or adjoint sweep's results, and their tangents by (3) or (4)."""
     if d_residuals and second_order.is_extended(sweep):
         return jax.jvp(
             lambda r, u: second_order.expand(sweep, residuals | r, linear | u),
@@ -115,6 +117,7 @@ def _linear_jvp(
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Sweep) -> list[Any]:
+    """Transposes a tangent sweep into an adjoint sweep, or an adjoint into a tangent, by (2)."""
     residuals, linear = call.named(operands)
     wanted = [name for name, operand in linear.items() if ad.is_undefined_primal(operand)]
     given = nonzero(dict(zip(call.results, cotangents, strict=True)))
@@ -128,7 +131,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Sweep) -> list[A
 
 
 def _sum_to(cotangent: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
-    """Over the groups that share an operand of that shape."""
+    """Returns the cotangent summed over the groups that share an operand of this shape."""
     axes = tuple(axis for axis, size in enumerate(shape) if size != cotangent.shape[axis])
     return cotangent.sum(axes, keepdims=True) if axes else cotangent
 

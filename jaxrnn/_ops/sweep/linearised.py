@@ -1,6 +1,8 @@
-"""The linearised recurrence on all steps at once, for one set of weights.
+"""The parts of the linearised recurrence that need no loop, computed for all steps at once.
 
-`derivatives.py` explains the equation s = A s + E u. Nothing here has a loop.
+`derivatives.py` explains its equation s = A s + E u, and `primitive.py` the arrays' names. The sums
+are the pre-activations `z` and `q`. All but `project_outside` take a single set of weights, with no
+group axes.
 """
 
 import functools
@@ -15,18 +17,21 @@ from jaxrnn._core.arrays import Arrays, add, pick
 from jaxrnn._core.flags import RESET, SKIP, where_flagged
 from jaxrnn._ops.sweep.primitive import MATRICES, Sweep, per_group, template
 
-# Runs a sweep on primals and linear inputs, for the named results.
+# Such a function runs a sweep on primals and linear inputs, and returns the named results.
 Runner = Callable[[Arrays, Arrays, tuple[str, ...]], Arrays]
 
 
 def shifted(sweep: Sweep, sequence: jax.Array, first: jax.Array | None) -> jax.Array:
-    """For each step, the entry of the step that the pass takes before it."""
+    """Returns for each step the entry of the step before it, in the sweep's direction.
+
+    The first step gets `first`, or zeros if that is None.
+    """
     edge = jnp.zeros_like(sequence[:1]) if first is None else first[None]
     return jnp.concatenate([sequence[1:], edge] if sweep.reverse else [edge, sequence[:-1]])
 
 
 def previous_states(sweep: Sweep, arrays: Arrays, flags: jax.Array | None, bits: int) -> Arrays:
-    """`h_prev` and `c_prev`, zero at steps that have any of the flag `bits`."""
+    """Returns `h_prev` and any `c_prev` for all steps, zeroed where a flag has any of `bits`."""
     return {
         f"{s}_prev": where_flagged(flags, bits, 0, shifted(sweep, arrays[s], arrays.get(f"{s}0")))
         for s in sweep.cell.states
@@ -34,7 +39,7 @@ def previous_states(sweep: Sweep, arrays: Arrays, flags: jax.Array | None, bits:
 
 
 def projections(sweep: Sweep, primals: Arrays, linear: Arrays) -> Arrays:
-    """What the tangents of `x` and of the parameters add to the sums."""
+    """Returns what the tangents of `x` and of the parameters add to the tangents of the sums."""
     dot, sums, terms = sweep.dot, sweep.cell.sums, []
     if "x" in linear:
         terms.append({sums[0]: dot(linear["x"], primals["w_ih"])})
@@ -51,7 +56,11 @@ def projections(sweep: Sweep, primals: Arrays, linear: Arrays) -> Arrays:
 
 
 def _matrix_gradients(sweep: Sweep, names: list[str], primals: Arrays, sums: Arrays) -> Arrays:
-    """On a CPU XLA transposes the left factor. In JAX's own gradient that is the larger one."""
+    """Returns the gradients of the named matrices, from the cotangents of the sums.
+
+    On a CPU, XLA transposes the left factor of such a product. Here that is `x` or `h`, whereas
+    JAX's own gradient would put the larger cotangents on the left.
+    """
     h_prev = previous_states(sweep, primals, primals.get("flags"), RESET | SKIP)["h_prev"]
     z, q = sums[sweep.cell.sums[0]], sums[sweep.cell.sums[-1]]
     factors, rows = {"w_ih": (primals["x"], z), "w_hh": (h_prev, q)}, tuple(range(z.ndim - 1))
@@ -59,7 +68,7 @@ def _matrix_gradients(sweep: Sweep, names: list[str], primals: Arrays, sums: Arr
 
 
 def right_hand_side(sweep: Sweep, primals: Arrays, solution: Arrays, linear: Arrays) -> Arrays:
-    """`A s + E u`, less the terms that `u` adds directly, which depend on no residual."""
+    """Returns `A s + E u`, less the terms that `u` adds directly, which depend on no residual."""
     cell, flags = sweep.cell, primals.get("flags")
     v = primals | previous_states(sweep, primals, flags, RESET | SKIP)
     d = solution | previous_states(sweep, solution | pick(linear, ("h0", "c0")), flags, RESET)
@@ -73,14 +82,14 @@ def right_hand_side(sweep: Sweep, primals: Arrays, solution: Arrays, linear: Arr
 
 
 def adjoint_sums(sweep: Sweep, primals: Arrays, states: Arrays) -> Arrays:
-    """The cotangents of the sums, from those of the states."""
+    """Returns the cotangents of the sums, from those of the states."""
     cell, flags = sweep.cell, primals.get("flags")
     d = cell.adjoint(primals | previous_states(sweep, primals, flags, RESET | SKIP), states)
     return {name: where_flagged(flags, SKIP, 0, d[name]) for name in cell.sums}
 
 
 def zeros_for(sweep: Sweep, primals: Arrays, names: Iterable[str]) -> Arrays:
-    """Stand-ins that give `vjp_at` the types of a linear function's inputs."""
+    """Returns zeros shaped like the named arrays, as the inputs of a linear function's `vjp`."""
     return {
         name: jnp.zeros_like(primals[template(name)], shape=sweep.shape_of(name, primals))
         for name in names
@@ -88,7 +97,7 @@ def zeros_for(sweep: Sweep, primals: Arrays, names: Iterable[str]) -> Arrays:
 
 
 def vjp_at(function: Callable[..., Arrays], inputs: tuple[Any, ...], at: Arrays) -> Any:
-    """The `vjp` of a function with named results, at the entries of `at` that it needs."""
+    """Returns the VJP of a function with named results, whose cotangents it takes from `at`."""
     outputs, pull_back = jax.vjp(function, *inputs)
     return pull_back(pick(at, outputs))
 
@@ -96,7 +105,12 @@ def vjp_at(function: Callable[..., Arrays], inputs: tuple[Any, ...], at: Arrays)
 def project_outside(
     sweep: Sweep, outside: frozenset[str], run: Runner, primals: Arrays, linear: Arrays
 ) -> Arrays:
-    """Runs a linear sweep, over groups, that leaves the products of the `outside` names to JAX."""
+    """Runs a tangent or adjoint sweep with `run`, but leaves some of its products to JAX.
+
+    `outside` names `x` or parameters, which `run` never sees. Before a tangent sweep, their
+    tangents are turned into terms of the sums. After an adjoint sweep, their cotangents are
+    computed from those of the sums.
+    """
     project = functools.partial(per_group(functools.partial(projections, sweep)), primals)
     if sweep.kind == "tangent":
         inside = {name: array for name, array in linear.items() if name not in outside}

@@ -1,8 +1,9 @@
-"""Keeps a sharded batch sharded through a custom call.
+"""Keeps a sharded batch sharded through a sweep's custom call.
 
-XLA gathers the operands of a call that it does not know, unless the sharded axes lead in every
-operand. The group axes do. So a batch is cut into as many groups as there are devices, each with
-its own view of the weights, which costs nothing if the batch is sharded that way.
+XLA gathers the operands of a call that it does not know, unless the sharded axes come first in
+every operand. A sweep's group axes, whose entries each have their own weights, do come first. So
+the batch is cut into as many groups as there are devices, each with its own view of the weights.
+That costs nothing if the batch is sharded that way.
 """
 
 import dataclasses
@@ -20,14 +21,20 @@ from jaxrnn._ops.sweep.primitive import PARAMETERS, SEQUENCES, Sweep, group_rank
 
 
 def in_groups(context: Any, sweep: Sweep) -> NamedFunction | None:
-    """The sweep in terms of one whose batch is in groups, unless it needs no such thing."""
+    """Returns a function that runs the sweep with its batch cut into groups.
+
+    Returns None if there is only one device, or if the batch has been cut already.
+    """
     if sweep.partitioned or (devices := device_count(context)) == 1:
         return None
     return functools.partial(_batch_as_groups, sweep, devices)
 
 
 def _batch_as_groups(sweep: Sweep, devices: int, primals: Arrays, linear: Arrays) -> Arrays:
-    """Runs the sweep on `[*G, *K, T, *(B/K), ...]` in place of `[*G, T, *B, ...]`."""
+    """Runs the sweep on `[*G, *K, T, *(B/K), ...]` in place of `[*G, T, *B, ...]`.
+
+    K is the number of parts of each batch axis. The parameters' cotangents are summed over them.
+    """
     rank = group_rank(primals)
     batch = primals["h0"].shape[rank:-1]
     parts = tuple(math.gcd(size, devices) for size in batch)

@@ -1,4 +1,9 @@
-"""The sweeps' primitive, and the names of its operands and results.
+"""The sweep primitive, and the names of its operands and results.
+
+A sweep runs one direction of one layer over all T steps. A forward sweep computes the values, a
+tangent sweep their JVP, and an adjoint sweep their VJP. One call can run several groups, each with
+its own weights, as `vmap` over weights needs. `flags` marks the steps that are skipped or reset
+(`_core/flags.py`).
 
 With `*G` the group axes (one set of weights each), `*B` the batch axes and N = gates*H:
 
@@ -46,11 +51,11 @@ MATRICES = ("w_ih", "w_hh")
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Sweep(NamedCall):
-    """Its kind is "forward", "tangent" or "adjoint"."""
+    """The parameters of one call of the primitive. `kind` is "forward", "tangent" or "adjoint"."""
 
     reverse: bool
     precision: Any
-    factor_type: Any  # that of the back end for which it is being traced, or lowered
+    factor_type: Any  # `Backend.factor_type` of the back end that traces or lowers it
     partitioned: bool = False  # set while lowering, once the batch has been cut into groups
     pads: bool = False  # whether a forward sweep's x may hold NaN at skipped steps
     # Two hints, which change no result. They let a lowering undo a transposition or a conversion
@@ -59,21 +64,24 @@ class Sweep(NamedCall):
     narrow: tuple[str, ...] = ()  # the matrices that were bfloat16
 
     def time_axis(self, name: str, rank: int) -> int:
-        """That of a sequence `as_given`, after `rank` group axes."""
+        """Returns where T lies in the user's order of axes, after `rank` group axes."""
         return rank + self.batch_major * (stem(name) in ("x", "z", "h"))
 
     def as_given(self, name: str, array: jax.Array, rank: int) -> jax.Array:
-        """With its axes in the order in which the user's arrays have them."""
+        """Returns the array with its axes in the order in which the user's arrays have them."""
         axis = self.time_axis(name, rank)
         return array if axis == rank else jnp.moveaxis(array, rank, axis)
 
     def time_major(self, name: str, array: jax.Array, rank: int) -> jax.Array:
-        """The inverse of `as_given`."""
+        """Undoes `as_given`, and so returns the array with T before the batch axes."""
         axis = self.time_axis(name, rank)
         return array if axis == rank else jnp.moveaxis(array, axis, rank)
 
     def dot(self, left: jax.Array, right: jax.Array, axes: Any = 1) -> jax.Array:
-        """The result passes through `factor_type` too, so that the transposes are as narrow."""
+        """Returns a product at the sweep's precision, with its factors rounded to `factor_type`.
+
+        The result passes through that type too, so that the transposed products are as narrow.
+        """
         a, b = cast((left, right), self.factor_type or left.dtype)
         return jnp.tensordot(a, b, axes, precision=self.precision).astype(left.dtype)
 
@@ -87,7 +95,7 @@ class Sweep(NamedCall):
         return dict(zip(sweep.results, outputs, strict=True))
 
     def shape_of(self, name: str, primals: dict[str, Any]) -> tuple[Any, ...]:
-        """With every group."""
+        """Returns the shape of the named array when every group has its own."""
         name, rank, (hidden, columns) = stem(name), group_rank(primals), primals["w_hh"].shape[-2:]
         groups = primals["h0"].shape[:rank]
         if name in (*MATRICES, "x", "flags"):
@@ -100,32 +108,37 @@ class Sweep(NamedCall):
         return tuple(primals["h0"].shape)
 
     def type_of(self, name: str, primals: dict[str, Any]) -> Any:
-        """From the primals' types, since copying one carries its mesh axes over."""
+        """Returns the type of a result, from those of the primals, which carry the mesh axes."""
         like, shape = primals[template(name)], self.shape_of(name, primals)
         rank = group_rank(primals)
         spec = (*primals["h0"].sharding.spec[:rank], *like.sharding.spec[rank : len(shape)])
         return like.update(shape=shape, sharding=like.sharding.update(spec=spec), weak_type=False)
 
     def spread(self, arrays: Arrays, primals: Arrays) -> Arrays:
-        """With a copy for each group of what groups share."""
+        """Returns the arrays broadcast, so that each group has a copy of what the groups share."""
         return {n: jnp.broadcast_to(a, self.shape_of(n, primals)) for n, a in arrays.items()}
 
 
 def stem(name: str) -> str:
+    """Returns a name without the prefix that a second derivative gives it: "h" for "bar_h"."""
     return name.removeprefix(COTANGENT).removeprefix(TANGENT)
 
 
 def template(name: str) -> str:
-    """The primal whose leading axes, and so whose sharding, the named array has."""
+    """Returns the primal whose leading axes, and so whose sharding, the named array has."""
     return "w_hh" if stem(name) in PARAMETERS else "x" if stem(name) in SEQUENCES else "h0"
 
 
 def group_rank(primals: dict[str, Any]) -> int:
+    """Returns the number of group axes."""
     return len(primals["w_hh"].shape) - 2
 
 
 def per_group(function: NamedFunction, rank: int | None = None) -> NamedFunction:
-    """Extends a function written for one set of weights over the group axes, copying nothing."""
+    """Extends a function written for one set of weights over the group axes, copying nothing.
+
+    `rank` is the number of group axes that are left to map, and by default all of them.
+    """
 
     def grouped(primals: Arrays, linear: Arrays) -> Arrays:
         left, both = group_rank(primals) if rank is None else rank, (primals, linear)

@@ -1,4 +1,8 @@
-"""The sweeps as `lax.scan`s over a cell's formulas: what the primitive means."""
+"""Computes the three sweeps as `lax.scan`s over a cell's formulas.
+
+This is the reference back end's lowering, and it defines what the primitive means. `primitive.py`
+explains the sweeps and the arrays' names.
+"""
 
 import functools
 from collections.abc import Callable
@@ -13,12 +17,12 @@ from jaxrnn._core.flags import RESET, SKIP, where_flagged
 from jaxrnn._ops.sweep import linearised
 from jaxrnn._ops.sweep.primitive import PARAMETERS, SEQUENCES, Sweep, group_rank, per_group
 
-# `lax.scan`, with its options fixed.
+# This is `lax.scan` with its options fixed, or `_once`.
 Scan = Callable[..., tuple[Arrays, Arrays]]
 
 
 def run(sweep: Sweep, primals: Arrays, linear: Arrays, *, unroll: int, hoists: bool) -> Arrays:
-    """If it `hoists`, a forward sweep projects all of x before its loop."""
+    """Returns a sweep's results. With `hoists`, all of `x @ w_ih` is computed before the loop."""
     steps = primals["x"].shape[group_rank(primals)]
     loop: Scan = (
         _once
@@ -42,7 +46,11 @@ def run(sweep: Sweep, primals: Arrays, linear: Arrays, *, unroll: int, hoists: b
 
 
 def _once(body: Scan, first: Arrays, steps: object) -> tuple[Arrays, Arrays]:
-    """Keeps the axis of time, as a network's state has one of layers. Reshapes hinder fusion."""
+    """Stands in for `lax.scan` when there is only one step.
+
+    The body gets arrays that keep their time axis of size 1. That matches the axis of layers in a
+    network's state, and so spares reshapes that would hinder XLA's fusion.
+    """
     last, sequences = body({name: part[None] for name, part in first.items()}, steps)
     return {name: part[0] for name, part in last.items()}, sequences
 
@@ -50,6 +58,7 @@ def _once(body: Scan, first: Arrays, steps: object) -> tuple[Arrays, Arrays]:
 def _forward(
     hoists: bool, sweep: Sweep, loop: Scan, results: tuple[str, ...], primals: Arrays, _: Arrays
 ) -> Arrays:
+    """Returns the results of a forward sweep, for one set of weights."""
     cell = sweep.cell
 
     def projected(given: Arrays) -> Arrays:
@@ -76,6 +85,7 @@ def _forward(
 def _tangent(
     sweep: Sweep, loop: Scan, results: tuple[str, ...], primals: Arrays, linear: Arrays
 ) -> Arrays:
+    """Returns the results of a tangent sweep, for one set of weights."""
     cell = sweep.cell
 
     def step(state: Arrays, now: tuple[Arrays, Arrays]) -> Arrays:
@@ -101,6 +111,10 @@ def _tangent(
 def _adjoint(
     sweep: Sweep, loop: Scan, results: tuple[str, ...], primals: Arrays, linear: Arrays
 ) -> Arrays:
+    """Returns the results of an adjoint sweep, for one set of weights.
+
+    It takes the steps in the opposite order, and carries the cotangents of the states.
+    """
     cell = sweep.cell
 
     def step(later: Arrays, now: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
@@ -123,7 +137,7 @@ def _adjoint(
 
 
 def _per_step(sweep: Sweep, primals: Arrays, linear: Arrays) -> tuple[Arrays, Arrays]:
-    """The residuals that a linearised step reads, and the terms injected at it."""
+    """Returns the residuals that each linearised step reads, and the terms to add at it."""
     previous = linearised.previous_states(sweep, primals, primals.get("flags"), RESET)
     return pick(primals, ("gates", "h", "c", "flags")) | previous, pick(linear, sorted(SEQUENCES))
 
@@ -135,6 +149,8 @@ def _scan_onward(
     first: Arrays,
     steps: object,
 ) -> Arrays:
+    """Scans the step of a forward or tangent sweep, and returns the named results."""
+
     def body(state: Arrays, now: object) -> tuple[Arrays, Arrays]:
         new = step(state, now)
         return pick(new, state), pick(new, results)

@@ -1,4 +1,6 @@
-"""The names that only second derivatives use, and their meaning in terms of plain sweeps.
+"""Expands the sweeps that only second derivatives use into plain ones.
+
+Such an extended sweep has further names among its operands or results, which this page defines.
 
 They are elementwise work and products around a plain sweep. They belong to the primitive so that a
 kernel can do that work on its way, which halves a gradient penalty's memory traffic. A back end
@@ -42,14 +44,15 @@ _WEIGHTED = {"x": ("w_ih",), "w_ih": ("x",), "w_hh": ("h", "h0"), "h0": (), "c0"
 
 
 def is_extended(sweep: Sweep) -> bool:
+    """Returns whether a linear sweep has `gates` or a `moved_` name as an input or a result."""
     return sweep.kind != "forward" and any(map(_is_extra, sweep.linear + sweep.results))
 
 
 def unknowns(sweep: Sweep) -> tuple[str, ...]:
-    """What the derivative of a linear sweep needs of its solution.
+    """Returns the names in a linear sweep's solution, s or λ, that its derivative needs.
 
-    An adjoint's sums are large, and follow from its states unless something was added to them.
-    They are kept all the same for a back end that writes them anyway, for its products.
+    An adjoint's sums (the cotangents of `z` and `q`) are large, and follow from its states unless
+    something was added to them. So they are left out, except on a back end that writes them anyway.
     """
     cell = sweep.cell
     derivable = sweep.kind == "adjoint" and not set(cell.sums) & set(sweep.linear)
@@ -58,13 +61,16 @@ def unknowns(sweep: Sweep) -> tuple[str, ...]:
 
 
 def residuals_read(sweep: Sweep, names: Iterable[str]) -> set[str]:
-    """Those that A and E depend on, given a tangent's linear inputs or an adjoint's results."""
+    """Returns the names of the residuals that A and E depend on.
+
+    `names` are the linear inputs of a tangent sweep, or the results of an adjoint sweep.
+    """
     weighted = (residual for name in names for residual in _WEIGHTED.get(name, ()))
     return {"w_hh", *sweep.cell.reads, *weighted}
 
 
 def right_hand_side(sweep: Sweep, residuals: Arrays, solution: Arrays, linear: Arrays) -> Arrays:
-    """R(r, s, u) over groups."""
+    """Returns R(r, s, u) = A s + E u for every group."""
     linear = pick(linear, _WEIGHTED)
 
     def one_group(r: Arrays, both: Arrays) -> Arrays:
@@ -74,6 +80,7 @@ def right_hand_side(sweep: Sweep, residuals: Arrays, solution: Arrays, linear: A
 
 
 def expand(sweep: Sweep, residuals: Arrays, linear: Arrays) -> Arrays:
+    """Returns the results of an extended sweep, from one plain sweep and JAX operations."""
     earlier = _without_prefix(residuals, COTANGENT)  # λ
     residuals = {name: a for name, a in residuals.items() if not name.startswith(COTANGENT)}
     if earlier and "z" not in earlier:
@@ -82,6 +89,7 @@ def expand(sweep: Sweep, residuals: Arrays, linear: Arrays) -> Arrays:
 
 
 def _tangent(sweep: Sweep, residuals: Arrays, earlier: Arrays, linear: Arrays) -> Arrays:
+    """Expands a tangent sweep that has `gates` or `moved_` results. `earlier` is λ."""
     moving = [name.removeprefix(TANGENT) for name in sweep.results if name.startswith(TANGENT)]
     needed = sweep.cell.sums + (sweep.cell.states if moving else ())
     plain = [name for name in sweep.results if not _is_extra(name)]
@@ -100,6 +108,7 @@ def _tangent(sweep: Sweep, residuals: Arrays, earlier: Arrays, linear: Arrays) -
 
 
 def _adjoint(sweep: Sweep, residuals: Arrays, earlier: Arrays, linear: Arrays) -> Arrays:
+    """Expands an adjoint sweep that has `gates` or `moved_` inputs. `earlier` is λ."""
     plain = {name: array for name, array in linear.items() if not _is_extra(name)}
     through_e: Arrays = {}
     if "gates" in linear:
@@ -122,6 +131,7 @@ def _adjoint(sweep: Sweep, residuals: Arrays, earlier: Arrays, linear: Arrays) -
 
 
 def _gate_tangents(sweep: Sweep, residuals: Arrays, sums: Arrays) -> Arrays:
+    """Returns the tangent of `gates`, from the tangents of the sums."""
     return {
         "gates": join(
             *sweep.cell.gate_tangents(sweep.spread(pick(residuals, ("gates",)), residuals), sums)
@@ -134,4 +144,5 @@ def _is_extra(name: str) -> bool:
 
 
 def _without_prefix(arrays: Arrays, prefix: str) -> Arrays:
+    """Returns the arrays whose names have the prefix, under their names without it."""
     return {k.removeprefix(prefix): array for k, array in arrays.items() if k.startswith(prefix)}

@@ -1,4 +1,5 @@
-// A cell thread's loads and stores in device memory.
+// Loads a cell thread's inputs from device memory, and stores its results there. plan.h defines the
+// terms.
 #pragma once
 
 #include "cuda/kernels/team.h"
@@ -8,7 +9,8 @@ namespace jaxrnn::cuda {
 // Only float32 buffers may have an odd width, and their pairs are not aligned.
 constexpr bool kOddWidth = kHidden % 2 == 1;
 
-// Where this thread's pair lies in part `part` of row `row` of a buffer [rows, parts, H].
+// Returns where this thread's pair of units lies in one part of one row of a buffer [rows, parts,
+// H].
 template <typename Type>
 JAXRNN_INLINE auto* Address(void* buffer, Index row, int parts, int part) {
   static_assert(!kOddWidth || sizeof(typename Type::Single) == 4);
@@ -16,7 +18,7 @@ JAXRNN_INLINE auto* Address(void* buffer, Index row, int parts, int part) {
          part * kHidden;
 }
 
-// An absent buffer reads as zero.
+// Loads this thread's pair from a float32 buffer. An absent buffer reads as zero.
 JAXRNN_INLINE Pair LoadFloats(void* buffer, Index row, int parts = 1, int part = 0) {
   if (!buffer) return 0.f;
   const float* from = Address<F32>(buffer, row, parts, part);
@@ -24,6 +26,7 @@ JAXRNN_INLINE Pair LoadFloats(void* buffer, Index row, int parts = 1, int part =
   return {Load<float>(from), Unit() + 1 < kHidden ? Load<float>(from + 1) : 0};
 }
 
+// Stores this thread's pair in each part of a row, unless the buffer is absent.
 template <typename Type, int kParts>
 JAXRNN_INLINE void StoreParts(void* buffer, Index row, const Pair* pairs) {
   if (!buffer) return;
@@ -39,13 +42,13 @@ JAXRNN_INLINE void StoreParts(void* buffer, Index row, const Pair* pairs) {
   }
 }
 
-// One step of one tile. The steps count in the sweep's own order.
+// A turn is one step of one tile. The steps count in the sweep's own order.
 struct Turn {
   int step, tile;
   Index row;  // this thread's, in a sequence
 };
 
-// The rows that a team carries through all steps: some tiles of one group.
+// A job is the rows that a team carries through all steps: some tiles of one group.
 class Job {
  public:
   static JAXRNN_INLINE Index Count(const Arguments& a) { return a.groups * PerGroup(a); }
@@ -61,9 +64,10 @@ class Job {
 
   JAXRNN_INLINE Index group() const { return group_; }
 
-  // Whether this thread has anything in the tile but padding.
+  // Returns whether this thread has anything in the tile but padding.
   JAXRNN_INLINE bool Has(int tile) const { return tile < tiles_with_row_; }
 
+  // Returns this thread's row in a buffer that has no time axis, such as the initial state.
   JAXRNN_INLINE Index EdgeRow(int tile) const {
     return group_ * a_.batch + first_row_ + tile * kTileRows;
   }
@@ -80,7 +84,8 @@ class Job {
     return {turn.step + 1, 0, turn.row + to_next_step};
   }
 
-  // Whether the forward sweep began at this step, and otherwise the row of its step before.
+  // `HasNoPast` returns whether the forward sweep began at this step. If it did not, `PastRow`
+  // returns this thread's row at the step that the forward sweep took before.
   JAXRNN_INLINE bool HasNoPast(Turn turn) const {
     return turn.step == (kOnward ? 0 : a_.steps - 1);
   }
@@ -92,6 +97,7 @@ class Job {
   static JAXRNN_INLINE Index PerGroup(const Arguments& a) {
     return CeilDiv<Index>(a.batch, kTileCount * kTileRows);
   }
+  // Returns whether the sweep takes the steps from the last index to the first.
   JAXRNN_INLINE bool Descends() const { return (a_.reverse != 0) == kOnward; }
 
   const Arguments& a_;
@@ -99,6 +105,7 @@ class Job {
   int tiles_with_row_;
 };
 
+// All that a cell thread reads from device memory for one turn.
 struct Inputs {
   Terms<Pair> terms;  // to add at this step
   Residuals<Pair> residuals;
@@ -107,8 +114,9 @@ struct Inputs {
   bool is_padding;
 };
 
-// A load from device memory takes longer than a step. So each cell thread copies its inputs some
-// turns ahead, into a ring of its own in shared memory, where they take no registers.
+// Prefetches a cell thread's inputs. A load from device memory takes longer than a step, so each
+// thread copies its inputs some turns ahead, into a ring of its own in shared memory, where they
+// take no registers.
 class Feed {
  public:
   JAXRNN_INLINE Feed(const Arguments& a, const Job& job)
@@ -117,7 +125,7 @@ class Feed {
     for (int i = 0; i < kPlan.ahead; ++i) Fetch();
   }
 
-  // Follows each `Read`, and takes over its place in the ring.
+  // Starts the copies for one more turn. It follows each `Read`, and reuses that place in the ring.
   JAXRNN_INLINE void Fetch() {
     if (next_.step < a_.steps && job_.Has(next_.tile)) {
       if (a_.flags) CopyAsync<4>(Slot(0), static_cast<int*>(a_.flags) + next_.row);
@@ -140,7 +148,8 @@ class Feed {
     place_ = place_ == (kPlan.ahead - 1) * kPlace ? 0 : place_ + kPlace;
   }
 
-  // Padding reads whatever the ring holds. Its rows share no sum with real ones.
+  // Waits for a turn's inputs, and returns them. Padding reads whatever the ring holds, which is
+  // harmless because its rows share no sum with real ones.
   JAXRNN_INLINE Inputs Read(Turn turn) const {
     AwaitCopies<kPlan.ahead - 1>();
     Inputs inputs{};
@@ -168,7 +177,8 @@ class Feed {
     return own + place_ + slot * kLayout.cell_threads;
   }
 
-  // Must agree with `Layout::streams`. Slot 0 has the flags.
+  // Calls `visit` for each pair that a turn loads, with its slot in the ring. Slot 0 has the flags.
+  // The count must agree with `Layout::streams`.
   template <typename Visit>
   JAXRNN_INLINE void ForEachStream(Inputs& inputs, Visit visit) const {
     int slot = 1;

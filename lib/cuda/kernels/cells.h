@@ -1,5 +1,6 @@
-// Each cell's step and its two linearisations. With its row in cell.h, a specialisation of
-// `Algebra` is all that a cell needs here. One that has none is unsupported on this back end.
+// The arithmetic of each cell's step, of its tangent (JVP) and of its adjoint (VJP). Besides its
+// row in cell.h, a cell needs only a specialisation of `Algebra` here. One that has none is
+// unsupported on this back end.
 //
 // `T` is a pair of floats in a sweep, and a number with its tangent in a single step. It has +, -
 // and *, is made from a float, and takes these functions:
@@ -13,27 +14,28 @@
 
 namespace jaxrnn::cuda {
 
-// What a step maps, in place: the sums and the states, or their tangents or cotangents. Unless the
-// cell `has_q`, z holds z + q.
+// The values that a step updates in place: the pre-activations and the states, or their tangents or
+// cotangents. Unless the cell `has_q`, z holds z + q.
 template <typename T>
 struct Terms {
   T z[kMaxParts], q[kMaxParts], h, c;
 };
 
-// What fixes a step's linearisation. The states are c if the cell `reads_c`, and otherwise h. A
-// cell that saves `gates` gets its previous state, and `ReadsNewState` says which get the new one.
+// The saved values at which a step is linearised. The states are c if the cell `reads_c`, and
+// otherwise h. A cell that saves `gates` gets its previous state, and `ReadsNewState` says which
+// cells get the new one.
 template <typename T>
 struct Residuals {
   T gates[kMaxParts], state, previous_state;
 };
 
-// `Linearise` does the work that need not wait for the step's product. It returns whatever
-// `Tangent` and `Adjoint` want to be given, such as this.
+// The partial derivatives of a step of an LSTM or a GRU. `Linearise` computes them ahead of the
+// step's product, and `Tangent` and `Adjoint` apply them. A simpler cell passes one number instead.
 template <typename T>
 struct Slopes {
-  T sum[kMaxParts];  // of each gate's sum
-  T kept;            // of the previous state
-  T inner;           // of an LSTM's h in c, and of a GRU's n-sum in q_n
+  T sum[kMaxParts];  // with respect to each gate's pre-activation
+  T kept;            // with respect to the previous state
+  T inner;           // of an LSTM's h with respect to c, or of a GRU's n-sum to q_n
 };
 
 template <typename T>
@@ -89,7 +91,7 @@ struct Algebra<Cell::kGru, T> {
     s.h = (1.f - u) * n + u * s.h;
   }
 
-  // The slope of r's sum is in n's sum, and the others are in h.
+  // The first slope is that of n's pre-activation with respect to r's. The others are slopes of h.
   static JAXRNN_INLINE Slopes<T> Linearise(const Residuals<T>& v) {
     const T r = v.gates[0], u = v.gates[1], n = v.gates[2], q_n = v.gates[3];
     return {

@@ -1,4 +1,5 @@
-// Every device instruction that the kernels use. The tests replace this file with the emulator's.
+// Wraps every device instruction that the kernels use. The tests replace this file with the
+// emulator's.
 #pragma once
 
 #include "cuda/kernels/plan.h"
@@ -69,13 +70,14 @@ JAXRNN_INLINE float Reciprocal(float x) {
   return x;
 }
 
-// Good to 2^-11 of its value.
+// Returns the GPU's approximate tanh, whose relative error is within 2^-11.
 JAXRNN_INLINE float RoughTanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// sums[16, 8] += a[16, k] @ b[k, 8], over a warp, in the layouts of PTX's `mma`.
+// Defines a function that computes sums[16, 8] += a[16, k] @ b[k, 8] over a warp, in the layouts of
+// PTX's `mma`.
 #define JAXRNN_MMA(Name, shape, type)                                                         \
   JAXRNN_INLINE void Name(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) { \
     asm("mma.sync.aligned." shape ".row.col.f32." type "." type                               \
@@ -122,7 +124,8 @@ JAXRNN_INLINE void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Other blocks see each half of the packet whole, but the halves in any order.
+// Stores a packet for other blocks to `Poll`. They see each half of it whole, but the halves in any
+// order.
 JAXRNN_INLINE void Post(Packet* to, const Packet& packet) {
   asm volatile(
       "{ .reg .b64 low, high; mov.b64 low, {%1,%2}; mov.b64 high, {%3,%4};\n"
@@ -144,7 +147,7 @@ JAXRNN_INLINE Packet Poll(const Packet* from) {
 
 // Clusters, from Hopper on.
 
-// A phase of the barrier ends when `Expect` has been called and that many bytes have come.
+// Makes a barrier whose phase ends when `Expect` has been called and that many bytes have come.
 JAXRNN_INLINE void InitBarrier(Barrier* barrier) {
   asm volatile(
       "mbarrier.init.shared::cta.b64 [%0], 1;\n"

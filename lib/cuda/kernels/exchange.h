@@ -1,4 +1,5 @@
-// How a team's blocks hand each other packets.
+// Passes each step's results between the blocks of a team, by one of three routes. plan.h defines
+// the terms. Each route is a class with `Send`, `Prefetch`, `Receive` and `Close`.
 //
 // Each tile has its own numbered messages, and each block sends a part of every message to every
 // block. Two inboxes are enough: a block sends its part of message n + 2 only once it has all of
@@ -12,6 +13,8 @@
 
 namespace jaxrnn::cuda {
 
+// Names one message of one tile. Messages alternate between two boxes, and the lap tells a message
+// from the last one in the same box.
 struct Message {
   int tile;
   unsigned number;
@@ -27,6 +30,7 @@ struct Message {
   }
 };
 
+// The route for a team of one block, which needs only its own shared memory.
 struct BlockExchange {
   JAXRNN_INLINE explicit BlockExchange(const Arguments&) { SyncBlock(); }
 
@@ -44,6 +48,7 @@ struct BlockExchange {
   JAXRNN_INLINE void Close() const {}
 };
 
+// The route for a thread-block cluster, whose blocks store into each other's shared memory.
 struct ClusterExchange {
   JAXRNN_INLINE explicit ClusterExchange(const Arguments&) {
     if (ThreadIndex() < 2 * kTileCount) InitBarrier(Barriers() + ThreadIndex());
@@ -75,6 +80,8 @@ struct ClusterExchange {
   }
 };
 
+// The route through mailboxes in device memory, which the receivers poll.
+//
 // The lowest bit of each half of a packet tells this lap of the mailbox from the last. A packet is
 // thus its own flag, which saves a fence and a round trip at every step.
 //
@@ -93,12 +100,13 @@ struct MemoryExchange {
     Post(Mailbox(message, rank) + slot, Tagged(packet, message.Lap()));
   }
 
-  // Must precede the `Receive` of each message.
+  // Starts the first poll for a message. It must precede the `Receive` of each message.
   JAXRNN_INLINE void Prefetch(Message message) {
     if (kPrefetches) PollAll(message);
   }
 
-  // The caller has passed a `SyncBlock` since it read the last message.
+  // Waits for a message, and returns it in shared memory. The caller must have passed a `SyncBlock`
+  // since it read the last message.
   JAXRNN_INLINE const Packet* Receive(Message message) {
     if (!kPrefetches || IsStale(message)) {
       do {
@@ -122,10 +130,11 @@ struct MemoryExchange {
 
  private:
   static constexpr int kPollers = kLayout.pollers, kEach = CeilDiv(kLayout.message, kPollers);
-  // The further terms of a second derivative leave no registers for it.
+  // The further terms of a second derivative leave no registers for prefetching.
   static constexpr bool kHasOneTerm = kPlan.variant.absent >> (kOnward ? kInH : kInZ) & 1;
   static constexpr bool kPrefetches = kTileCount > 1 && kHasOneTerm;
 
+  // Returns whether this thread polls an `i`th packet of the message.
   static JAXRNN_INLINE bool HasPacket(int i) {
     const int threads = i < kLayout.message / kPollers ? kPollers : kLayout.message % kPollers;
     return threads == kThreads || ThreadIndex() < threads;
@@ -139,6 +148,7 @@ struct MemoryExchange {
     }
   }
 
+  // Returns whether any of the polled packets is still that of the previous lap.
   JAXRNN_INLINE bool IsStale(Message message) const {
     unsigned stale = 0;
 #pragma unroll
@@ -149,7 +159,8 @@ struct MemoryExchange {
     return stale & 1;
   }
 
-  // A thread's packets are parts of the same four sums. The order is fixed, whatever their arrival.
+  // Returns the sum of this thread's packets, which are parts of the same four sums. The order is
+  // fixed, whatever their arrival.
   JAXRNN_INLINE Packet Total() const {
     Packet total = Tagged(packets_[0], 0);
 #pragma unroll
@@ -164,12 +175,14 @@ struct MemoryExchange {
     return total;
   }
 
+  // Returns the packet with the lowest bit of each half set to `tag`.
   static JAXRNN_INLINE Packet Tagged(const Packet& packet, unsigned tag) {
     return {(packet.word[0] & ~1u) | tag, packet.word[1], (packet.word[2] & ~1u) | tag,
             packet.word[3]};
   }
 
-  // Onward sweeps send the same to everyone, so their blocks share a mailbox.
+  // Returns the mailbox from which block `rank` reads a message. Forward and tangent sweeps send
+  // the same to everyone, so their blocks share one.
   JAXRNN_INLINE Packet* Mailbox(Message message, int rank) const {
     return mailboxes_ + (2 * message.tile + message.Box()) * kLayout.mailbox +
            (kOnward ? 0 : rank * kLayout.message);

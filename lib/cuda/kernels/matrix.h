@@ -1,4 +1,5 @@
-// A block's share of w_hh, held on chip, and its product with a tile of rows.
+// Holds a block's share of w_hh on chip, and multiplies a tile of rows by it. plan.h defines the
+// terms.
 //
 // The order along the depth is free as long as both sides agree, so each lane takes whole packets.
 #pragma once
@@ -7,8 +8,9 @@
 
 namespace jaxrnn::cuda {
 
-// The operand lies in packets of one row, and the sums in packets of two outputs of two rows. The
-// exclusive-ors spread both the writers and the readers over all banks.
+// These return a packet's index in shared memory. The operand lies in packets of one row, and the
+// sums in packets of two outputs of two rows. The exclusive-ors spread both the writers and the
+// readers over all banks.
 JAXRNN_INLINE int OperandSlot(unsigned packet, int row) {
   return packet * kTileRows + (row ^ (packet % 4 * 2));
 }
@@ -16,8 +18,11 @@ JAXRNN_INLINE int SumsSlot(unsigned output, int row_pair) {
   return output * 2 + (row_pair ^ (output / 4 % 4));
 }
 
+// A block's share of w_hh. Each thread keeps its fragments in registers, and any that do not fit
+// there in shared memory.
 class Matrix {
  public:
+  // Loads the share of one group's w_hh from device memory.
   JAXRNN_INLINE void LoadGroup(const Arguments& arguments, Index group) {
     const auto* w_hh = static_cast<const Weight*>(arguments.w_hh) +
                        arguments.w_hh_entries.Of(group) * kHidden * kColumns;
@@ -51,13 +56,16 @@ class Matrix {
   static constexpr bool kHasPadding =
       kWarps / kPlan.splits * kTiles * kTileOutputs != kLayout.outputs;
 
+  // Returns which part of the depth this warp sums over.
   static JAXRNN_INLINE int Split() { return unsigned(Warp()) % kPlan.splits; }
 
-  // A lane has this output as the tile's upper row, and the next as its lower one.
+  // Returns the output that this lane has as the tile's upper row. The next output is its lower
+  // row.
   static JAXRNN_INLINE int Output(int tile) {
     return (Warp() / kPlan.splits * kTiles + tile) * kTileOutputs + Lane() / 4 * 2;
   }
 
+  // Returns this thread's first packet of the weights that lie in shared memory.
   static JAXRNN_INLINE Packet* Overflow() {
     return SharedMemory() + kLayout.weights_at + ThreadIndex();
   }
@@ -67,7 +75,8 @@ class Matrix {
     return beyond < 0 ? held_[i][half] : Overflow()[(2 * beyond + half) * kThreads];
   }
 
-  // A block has every row of w_hh, and its own units' columns of each gate. The rest is zero.
+  // Loads half of a fragment from device memory. A block has every row of w_hh, and its own units'
+  // columns of each gate. The rest is zero.
   static JAXRNN_INLINE Packet LoadPacket(const Weight* w_hh, int fragment, int half) {
     constexpr int kCount = kLayout.per_packet;
     const int output = Output(fragment / kChunks) + half;
@@ -98,6 +107,7 @@ class Matrix {
   }
   static JAXRNN_INLINE unsigned Word(F32, const Weight* one) { return Bits(*one); }
 
+  // Multiplies this warp's fragments by the operand on the tensor cores.
   template <typename Type>
   JAXRNN_INLINE void Accumulate(Type, const Packet* operand, Packet (&sums)[kTiles]) const {
     constexpr int kChains = kTiles >= 4 ? 1 : 2;  // independent sums hide the latency of an mma
@@ -126,7 +136,8 @@ class Matrix {
     }
   }
 
-  // True float32, which tensor cores lack. The loop over rows stays rolled to keep the code small.
+  // Multiplies in true float32, which tensor cores lack. The loop over rows stays rolled to keep
+  // the code small.
   JAXRNN_INLINE void Accumulate(F32, const Packet* operand, Packet (&sums)[kTiles]) const {
 #pragma unroll 1
     for (int row = 0; row < kTileRows; ++row) {

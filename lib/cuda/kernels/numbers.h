@@ -1,10 +1,11 @@
-// Pairs of floats, the types that they are stored in, and the activations.
+// Defines the kernels' pairs of floats, the types that they are stored in, and the activations.
 #pragma once
 
 #include "cuda/kernels/device.h"
 
 namespace jaxrnn::cuda {
 
+// This is std::conditional, which the kernels cannot include.
 template <bool kFirst, typename First, typename Second>
 struct Choice {
   using Type = First;
@@ -16,7 +17,7 @@ struct Choice<false, First, Second> {
 template <bool kFirst, typename First, typename Second>
 using Choose = typename Choice<kFirst, First, Second>::Type;
 
-// Two neighbouring units of one row.
+// The values of two neighbouring units of one row.
 struct alignas(8) Pair {
   Pair() = default;
   JAXRNN_INLINE Pair(float both) : low(both), high(both) {}
@@ -33,7 +34,7 @@ JAXRNN_INLINE Pair IfPositive(Pair x, Pair a, Pair b) {
   return {x.low > 0 ? a.low : b.low, x.high > 0 ? a.high : b.high};
 }
 
-// A select, never a product with a mask, which would let NaN through.
+// Selects zero or x. Multiplying by a mask would let NaN through.
 JAXRNN_INLINE Pair ZeroIf(bool zero, Pair x) { return {zero ? 0 : x.low, zero ? 0 : x.high}; }
 
 // Each type has a `Single` and a `Packed` pair as they lie in memory.
@@ -82,21 +83,24 @@ struct F16 {
   }
 };
 
-// c, the biases and the states at the edges are float32 in every format.
+// The types that one sweep uses in one format. c, the biases and the states at the edges are
+// float32 in every format.
 template <Format kFormat, Kind kKind>
 struct TypesOf {
   static constexpr bool kIsBf16 = kFormat == Format::kBf16, kIsF16 = kFormat == Format::kF16;
-  // w_hh, and the forward sweep's z and h.
+  // The type of w_hh, and of the forward sweep's z and h.
   using Value = Choose<kIsBf16, Bf16, Choose<kIsF16, F16, F32>>;
-  // Gates are bounded, and bfloat16 would round a forget gate of 0.999 to 1.
+  // The type of the saved gates. They are bounded, and bfloat16 would round a forget gate of 0.999
+  // to 1.
   using Gate = Choose<kIsBf16 || kIsF16, F16, F32>;
-  // This sweep's z, q and h. float16 lacks the range that a derivative needs.
+  // The type of this sweep's z, q and h. float16 lacks the range that a derivative needs.
   using Term = Choose<kIsF16 && kKind != Kind::kForward, F32, Value>;
-  // Both sides of the product.
+  // The type of both factors of the product.
   using Operand = Choose<sizeof(typename Term::Single) == 2 || kFormat == Format::kF32, Term, Tf32>;
 };
 
-// Rough ones are finer than bfloat16, and take half the special-function instructions.
+// The sigmoid and tanh. The rough forms are still finer than bfloat16, and take half the
+// special-function instructions.
 template <bool kRough>
 struct Activations {
   static JAXRNN_INLINE float Sigmoid(float x) {

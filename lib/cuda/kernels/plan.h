@@ -1,4 +1,14 @@
-// What the host and the kernels agree on. NVRTC reads this folder, so it includes no library.
+// Defines what the host and the kernels must agree on: a launch's plan, its layout in shared memory
+// and its arguments. NVRTC reads this folder, so it includes no library.
+//
+// A sweep is one launch that runs one layer over all steps: forward for the values, tangent for
+// their JVP, or adjoint for their VJP. The first two go onward in time. A group is a batch with its
+// own weights.
+//
+// The batch is cut into tiles of 8 rows. A team of thread blocks carries a few tiles through all
+// steps, and each of its blocks owns some hidden units and holds their weights on chip. A turn is
+// one step of one tile. In it, the block's cell threads do the cell's arithmetic, and all its
+// threads share the product with w_hh. Blocks exchange results in packets of 16 bytes.
 #pragma once
 
 #include "cell.h"
@@ -30,7 +40,7 @@ constexpr T CeilDiv(T a, T b) {
   return (a + b - 1) / b;
 }
 
-// The widest that any cell's z or `gates` is, in multiples of H.
+// Returns the greatest width of any cell's z or `gates`, in multiples of H.
 constexpr int MaxParts(int from = 0) {
   if (from == kCellCount) return 0;
   const CellTraits cell = TraitsOf(Cell(from));
@@ -39,10 +49,11 @@ constexpr int MaxParts(int from = 0) {
 }
 constexpr int kMaxParts = MaxParts();
 
-// Whether the linear sweeps load a step's new state. An h follows from the saved gates, if any.
+// Returns whether the tangent and adjoint sweeps load a step's new state. A new h follows from the
+// saved gates, if there are any.
 constexpr bool ReadsNewState(CellTraits cell) { return cell.reads_c || !cell.saved; }
 
-// What a call asks of a kernel. The steps and the batch are not in it.
+// Says which kernel a call needs. The steps and the batch are no part of it.
 struct Variant {
   Cell cell;
   Kind kind;
@@ -51,7 +62,7 @@ struct Variant {
   unsigned absent = 0;  // a bit for each `Optional` buffer whose code can be left out
 };
 
-// A team of blocks carries some rows through all steps. Each block owns `units` hidden units.
+// Says how a sweep is spread over the GPU. Each block of a team owns `units` hidden units.
 struct Plan {
   Variant variant;
   Route route;
@@ -61,12 +72,14 @@ struct Plan {
   int tiles = 1;  // of rows, which a team takes in turn
 };
 
-// What follows from a plan. Sizes and offsets in shared memory count packets.
+// The sizes and offsets that follow from a plan. Those in shared memory count packets.
 struct Layout {
   constexpr explicit Layout(const Plan& plan) {
     const Variant& v = plan.variant;
     const CellTraits cell = TraitsOf(v.cell);
     const int gates = cell.gates;
+    // Forward and tangent sweeps gather all of h in each block. The adjoint scatters partial sums
+    // instead. product.h has both.
     const bool gathers = v.kind != Kind::kAdjoint;
     const bool narrow =
         v.format == Format::kBf16 || (v.format == Format::kF16 && v.kind == Kind::kForward);
@@ -123,6 +136,7 @@ struct Layout {
   int mailbox = 0;  // one message for all the blocks of a team, in device memory
   int streams = 0;  // pairs of numbers that a cell thread loads at each step
 
+  // The offsets of the parts of shared memory, in order, and the size of each tile's part.
   int weights_at = 0, handoffs_at = 0, feed_at = 0, inbox_at = 0, tiles_at = 0, per_tile = 0;
 };
 
@@ -133,18 +147,20 @@ struct Buffers {
   void *b_z, *b_q;        // as results, [groups, batch, N]: partial sums to add over the rows
 };
 
-// A parameter has `count` entries. Each serves `run` groups in a row, and then they repeat.
+// Maps a group to its entry of a parameter that groups may share. The parameter has `count`
+// entries. Each serves `run` groups in a row, and then they repeat.
 struct Entries {
   Index run, count;
   constexpr Index Of(Index group) const { return group / run % count; }
 };
 
+// The argument of a sweep's kernel: its buffers and its sizes.
 struct Arguments {
   void *w_hh, *flags;
   // For the linear sweeps: the saved gates, and the state that the cell reads with its first value.
   void *gates, *states, *first_state;
   Buffers in, out;
-  void* mailboxes;  // all bits set
+  void* mailboxes;  // for the memory route; the launcher sets all their bits first
   Entries w_hh_entries, b_z_entries, b_q_entries;
   Index groups, batch;
   int steps, reverse;
@@ -160,7 +176,8 @@ constexpr void ForEachOptional(Arguments& a, Visit visit) {
   visit(kOutGates, a.out.gates), visit(kFlags, a.flags);
 }
 
-// Of single_step.h. Among the residuals, h and c are the new states' cotangents.
+// The argument of the kernel in single_step.h. Among the residuals, h and c are the new states'
+// cotangents.
 struct StepArguments {
   struct {
     void *z, *q, *previous, *h, *c;

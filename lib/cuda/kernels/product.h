@@ -1,5 +1,7 @@
-// The product of w_hh with a tile of rows, over a team. All threads call `Begin`, the cell threads
-// with their operand, and later `Finish`, which gives the cell threads their sums.
+// Multiplies a tile of rows by w_hh, across the blocks of a team. plan.h defines the terms.
+//
+// All threads call `Begin`, the cell threads with their operand. Later all call `Finish`, which
+// gives the cell threads their sums. The exchange between the blocks happens in between.
 #pragma once
 
 #include "cuda/kernels/exchange.h"
@@ -7,6 +9,7 @@
 
 namespace jaxrnn::cuda {
 
+// The parts that `Gather` and `Scatter` share.
 class Product {
  public:
   JAXRNN_INLINE explicit Product(const Arguments& arguments) : exchange(arguments) {}
@@ -15,25 +18,29 @@ class Product {
   Exchange exchange;
 
  protected:
+  // Returns the buffer in which the cell threads and the product hand each other this turn's data.
   // There are two, since a fast warp may write the next while a slow one reads this.
   JAXRNN_INLINE Packet* NextHandoff() {
     turn_ ^= 1;
     return SharedMemory() + kLayout.handoffs_at + turn_ * kLayout.handoff;
   }
 
-  // The weights of padding are zero, but that would not stop a NaN.
+  // Returns the pair with zeros for units beyond H. Their weights are zero, but that would not stop
+  // a NaN.
   static JAXRNN_INLINE Pair WithoutPadding(Pair pair) {
     if (kHidden % kUnits == 0) return pair;
     return {Unit() < kHidden ? pair.low : 0, Unit() + 1 < kHidden ? pair.high : 0};
   }
 
+  // Writes this thread's pair into the product's operand, at depth `k` of its row.
   static JAXRNN_INLINE void PutOperand(Packet* operand, unsigned k, Pair pair) {
     Packet* packet = operand + OperandSlot(k / kLayout.per_packet, RowInTile());
     reinterpret_cast<Operand::Packed*>(packet)[k % kLayout.per_packet / 2] =
         Operand::Pack(WithoutPadding(pair));
   }
 
-  // The order is fixed, so that runs repeat to the bit.
+  // Returns the total of this thread's `kParts` partial sums of one output. The order is fixed, so
+  // that runs repeat to the bit.
   template <int kParts, int kOutputs>
   static JAXRNN_INLINE Pair AddParts(const Packet* parts, int output) {
     constexpr int kChains = kParts >= 8 ? 4 : 1;
@@ -53,7 +60,7 @@ class Product {
   int turn_ = 0;
 };
 
-// h @ w_hh: every block gets all of h, and multiplies it into its own units' sums.
+// Computes h @ w_hh. Every block gets all of h, and multiplies it into its own units' sums.
 class Gather : public Product {
  public:
   using Product::Product;
@@ -93,6 +100,7 @@ class Gather : public Product {
   }
 
  private:
+  // These collect a whole packet from the neighbouring lanes' pairs, in 32 bits or in 16.
   static JAXRNN_INLINE Packet Assemble(Pair pair, Pair) {
     const int first = Lane() & ~2;
     return {Shuffle(Bits(pair.low), first), Shuffle(Bits(pair.high), first),
@@ -111,8 +119,8 @@ class Gather : public Product {
   }
 };
 
-// dz @ w_hh.T: a block multiplies its own units' dz into a part of every unit's dh, and sends each
-// part to that unit's block. This moves less than gathering dz would.
+// Computes dz @ w_hh.T. A block multiplies its own units' dz into a part of every unit's dh, and
+// sends each part to that unit's block. This moves less than gathering dz would.
 class Scatter : public Product {
  public:
   using Product::Product;

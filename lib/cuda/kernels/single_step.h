@@ -1,5 +1,5 @@
-// One step of a cell, or a derivative of it, in one pass: ffi/step_buffers.h has the buffers.
-// Whoever compiles it defines `kCell`, `kLinear` and `kFormat`.
+// The kernel for one step of a cell, or for a derivative of it. ffi/step_buffers.h lists the
+// buffers. Whoever compiles this file defines `kCell`, `kLinear` and `kFormat`.
 #pragma once
 
 #include "cuda/kernels/cells.h"
@@ -7,7 +7,8 @@
 
 namespace jaxrnn::cuda {
 
-// A number with its tangent. On these, the cell's adjoint is its own derivative.
+// A number with its tangent. Running the cell's adjoint on these also gives the adjoint's
+// derivative, which is the second-order term.
 struct Dual {
   Dual() = default;
   JAXRNN_INLINE Dual(float value, float tangent = 0) : value(value), tangent(tangent) {}
@@ -32,7 +33,7 @@ JAXRNN_INLINE Dual Tanh(Dual x) {
 JAXRNN_INLINE Dual IfPositive(Dual x, Dual a, Dual b) { return x.value > 0 ? a : b; }
 JAXRNN_INLINE Dual Clamped(Dual x) { return x; }  // a single step saves nothing
 
-// One unit of one row, in buffers [rows, parts, H].
+// Reads and writes one unit of one row, in buffers [rows, parts, H].
 struct Element {
   using Type = TypesOf<kFormat, Kind::kForward>::Value;
 
@@ -56,7 +57,8 @@ struct Element {
   Index row, unit, hidden;
 };
 
-// Every read precedes every write, since a result may be the memory of an operand.
+// Computes all the results for one unit. Every read precedes every write, since a result may be the
+// memory of an operand.
 JAXRNN_INLINE void StepElement(const StepArguments& a, const Element& at) {
   using CellAlgebra = Algebra<kCell, Dual>;
   constexpr CellTraits kTraits = TraitsOf(kCell);

@@ -1,11 +1,14 @@
-// What each sweep does with a step's inputs and product.
-// `Prepare` does what need not wait for the product, and `Take` the rest.
+// The work of a cell thread at one step of each sweep. plan.h defines the terms.
+//
+// Each sweep has a class. Its `Prepare` does what need not wait for the product with w_hh, `Take`
+// does the rest, and `Close` ends a job.
 #pragma once
 
 #include "cuda/kernels/buffers.h"
 
 namespace jaxrnn::cuda {
 
+// The state that a cell thread carries from step to step, or its tangent or cotangent.
 struct alignas(kPacketBytes) State {
   Pair h, c;
 };
@@ -16,7 +19,7 @@ struct Outputs {
   Pair operand[kMaxParts];  // of the next product
 };
 
-// The sum that the product with w_hh belongs to.
+// Returns the pre-activations that the product with w_hh is added to.
 JAXRNN_INLINE Pair* Recurrent(Terms<Pair>& terms) { return kTraits.has_q ? terms.q : terms.z; }
 
 JAXRNN_INLINE void AddSums(Terms<Pair>& to, const Terms<Pair>& terms) {
@@ -35,7 +38,7 @@ JAXRNN_INLINE void ZeroSumsIf(bool zero, Terms<Pair>& terms) {
   }
 }
 
-// The sums and previous states of a step that runs onward in time.
+// Returns the pre-activations and previous states of a forward or tangent step, after any reset.
 JAXRNN_INLINE Terms<Pair> Enter(Terms<Pair> terms, const Pair (&product)[kMaxParts], State state,
                                 int flags) {
 #pragma unroll
@@ -79,6 +82,7 @@ class ForwardStep {
   Terms<Pair> biases_{};
 };
 
+// The `Prepare` that the tangent and adjoint steps share.
 struct LinearStep {
   JAXRNN_INLINE void Prepare(Inputs& in) const {
     in.residuals.previous_state = ZeroIf(in.flags & kReset, in.residuals.previous_state);
@@ -107,7 +111,7 @@ class AdjointStep : public LinearStep {
  public:
   JAXRNN_INLINE AdjointStep(const Arguments&, const Job&) {}
 
-  // `state` lacks the part of dh that comes through the product.
+  // On entry and on return, `state` lacks the part of dh that comes through the product.
   JAXRNN_INLINE Outputs Take(const Inputs& in, const Pair (&product)[kMaxParts], State& state) {
     Outputs out{};
     const State whole = {state.h + in.terms.h + product[0], state.c + in.terms.c};
@@ -126,7 +130,7 @@ class AdjointStep : public LinearStep {
     return out;
   }
 
-  // The first tile's rows get the biases' cotangents for all the tiles.
+  // Stores the biases' cotangents. The first tile's rows get the sums for all the tiles.
   JAXRNN_INLINE void Close(const Arguments& a, const Job& job) {
 #pragma unroll 1
     for (int tile = 0; tile < kTileCount && job.Has(tile); ++tile) {
@@ -143,6 +147,7 @@ class AdjointStep : public LinearStep {
 using Step = Choose<kKind == Kind::kForward, ForwardStep,
                     Choose<kKind == Kind::kTangent, TangentStep, AdjointStep>>;
 
+// Stores one turn's results in those of the sequences that are present.
 JAXRNN_INLINE void StoreOutputs(const Buffers& to, Index row, const Outputs& out) {
   StoreParts<Types::Term, 1>(to.h, row, &out.terms.h);
   if (kTraits.has_c) StoreParts<F32, 1>(to.c, row, &out.terms.c);

@@ -1,4 +1,5 @@
-// The one loop of every sweep and cell: load the weights, then multiply, step and exchange.
+// The kernel for every sweep and cell. It loads the weights, and then at each step multiplies, runs
+// the cell and exchanges the results. plan.h defines the terms.
 #pragma once
 
 #include "cuda/kernels/product.h"
@@ -8,7 +9,8 @@ namespace jaxrnn::cuda {
 
 using TeamProduct = Choose<kOnward, Gather, Scatter>;
 
-// A cell thread's state for each tile. Registers cannot be indexed, so they serve only one.
+// Holds a cell thread's state for each tile. Registers cannot be indexed, so with several tiles the
+// states lie in shared memory.
 class States {
  public:
   JAXRNN_INLINE State& operator[](int tile) {
@@ -19,8 +21,9 @@ class States {
   State only_{};
 };
 
-// An onward step starts from a product and an adjoint step ends in one. Either way a job sends
-// `steps` messages for each tile, numbered from `first`.
+// Carries one job's rows through all steps. A forward or tangent step starts from a product, and an
+// adjoint step ends in one. Either way a job sends `steps` messages for each tile, numbered from
+// `first`.
 JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
                           TeamProduct& product) {
   Feed feed(a, job);
@@ -75,6 +78,7 @@ JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
 }
 
 JAXRNN_KERNEL(kThreads) jaxrnn_kernel(Arguments a) {
+  // Telling the compiler which buffers are present removes their tests from the loop.
   ForEachOptional(a, [](int bit, void*& buffer) {
     if (kPlan.variant.absent >> bit & 1) {
       buffer = nullptr;

@@ -1,4 +1,5 @@
-// The plan as constants, and a thread's place in it. Whoever compiles a sweep defines `kPlan`.
+// Turns the launch plan into constants, and gives each thread its place in it. plan.h defines the
+// terms. Whoever compiles a sweep defines `kPlan`.
 #pragma once
 
 #include "cuda/kernels/cells.h"
@@ -31,21 +32,24 @@ using CellAlgebra = Algebra<kCell, Pair>;
 
 JAXRNN_INLINE int Lane() { return unsigned(ThreadIndex()) % kWarp; }
 JAXRNN_INLINE int Warp() { return unsigned(ThreadIndex()) / kWarp; }
+// These return this block's index within its team, the team's index, and the number of teams.
 JAXRNN_INLINE int Rank() { return unsigned(BlockIndex()) % kLayout.blocks; }
 JAXRNN_INLINE int Team() { return unsigned(BlockIndex()) / kLayout.blocks; }
 JAXRNN_INLINE int TeamCount() { return unsigned(BlockCount()) / kLayout.blocks; }
 
-// The same for a whole warp.
+// Returns whether this thread runs the cell. The answer is the same for a whole warp.
 JAXRNN_INLINE bool IsCellThread() {
   return kLayout.cell_threads == kThreads || ThreadIndex() < kLayout.cell_threads;
 }
 
-// A warp has runs of units from two rows, so its loads and stores fill whole sectors.
+// These return a cell thread's row, and the first of its two units. A warp has runs of units from
+// two rows, so its loads and stores fill whole sectors.
 JAXRNN_INLINE int RowInTile() { return unsigned(ThreadIndex()) / kUnits * 2 + (ThreadIndex() & 1); }
 JAXRNN_INLINE int UnitInBlock() { return unsigned(ThreadIndex()) % kUnits & ~1; }
 JAXRNN_INLINE int Unit() { return Rank() * kUnits + UnitInBlock(); }
 
-// A tile's part of shared memory: the cell threads' states, then any inboxes.
+// Returns a tile's part of shared memory, which holds the cell threads' states and then any
+// inboxes.
 JAXRNN_INLINE Packet* TileMemory(int tile) {
   return SharedMemory() + kLayout.tiles_at + tile * kLayout.per_tile;
 }
