@@ -18,7 +18,7 @@ from jaxrnn._choice import settings
 from jaxrnn._choice.choose import choose
 from jaxrnn._core.arrays import as_array, as_float_array, check_shape, concrete, promoted_type
 from jaxrnn._core.backend import Case, Choice
-from jaxrnn._ops.activation.formulas import VALUES, Function
+from jaxrnn._ops.activation.formulas import VALUES, ActivationSpec
 
 __all__ = ["backward", "clipped_relu", "elu", "relu", "sigmoid", "tanh"]
 
@@ -97,14 +97,14 @@ def _forward(name: str, x: Any, implementation: Any, **parameters: Any) -> jax.A
     return _run(function, implementation, x)
 
 
-def _run(function: Function, implementation: Any, *arrays: Any) -> jax.Array:
+def _run(function: ActivationSpec, implementation: Any, *arrays: Any) -> jax.Array:
     # The default never changes for an activation, so it is chosen once, while tracing.
     name = settings.meant(implementation, "activation")
     return _compiled(function, name and _choice(name, arrays), *arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(function: Function, named: Choice | None, *arrays: jax.Array) -> jax.Array:
+def _compiled(function: ActivationSpec, named: Choice | None, *arrays: jax.Array) -> jax.Array:
     """Runs an activation or its gradient on the `named` back end, or else on the default one."""
     choice, dtype = named or _choice(None, arrays), promoted_type(a.dtype for a in arrays)
     converted = [lax.convert_element_type(array, dtype) for array in arrays]
@@ -116,7 +116,7 @@ def _choice(name: str | None, arrays: tuple[Any, ...]) -> Choice:
     return choose(case, arrays, name).choice
 
 
-def _function(name: Any, parameters: dict[str, Any]) -> Function:
+def _function(name: Any, parameters: dict[str, Any]) -> ActivationSpec:
     """Returns the named activation with its parameter, after checking both."""
     if not isinstance(name, str) or name not in VALUES:
         raise ValueError(f"name must be one of {', '.join(VALUES)}, got {name!r}")
@@ -124,11 +124,11 @@ def _function(name: Any, parameters: dict[str, Any]) -> Function:
     if unknown := sorted(parameters.keys() - {parameter}):
         raise TypeError(f"{unknown[0]} is not a parameter of {name}")
     if not parameter:
-        return Function(name)
+        return ActivationSpec(name)
     value = _as_number(parameter, parameters.get(parameter, default))
     if parameter == "ceiling" and value <= 0:
         raise ValueError(f"ceiling must be positive, got {value}")
-    return Function(name, value)
+    return ActivationSpec(name, value)
 
 
 def _as_number(name: str, value: Any) -> float:

@@ -20,7 +20,7 @@ with needs_extra("haiku"):
 __all__ = ["GRU", "LSTM", "SimpleRNN", "dynamic_unroll", "static_unroll"]
 
 
-class _Layer(hk.Module):
+class _HaikuLayer(hk.Module):
     """A stack of recurrent layers over whole sequences. Unlike a core, it is batch-major.
 
     Args:
@@ -105,19 +105,19 @@ class _Layer(hk.Module):
         return self._layer.network(input_size, parameter)
 
 
-class LSTM(_Layer):
+class LSTM(_HaikuLayer):
     """`jaxrnn.LSTM` as a module: `y, (h, c) = LSTM(64, num_layers=2)(x, lengths=lengths)`."""
 
     _network_class = networks.LSTM
 
 
-class GRU(_Layer):
+class GRU(_HaikuLayer):
     """`jaxrnn.GRU` as a module: `y, h = GRU(64, num_layers=2)(x, lengths=lengths)`."""
 
     _network_class = networks.GRU
 
 
-class SimpleRNN(_Layer):
+class SimpleRNN(_HaikuLayer):
     """`jaxrnn.SimpleRNN` as a module: `y, h = SimpleRNN(64, activation="relu")(x)`."""
 
     _network_class = networks.SimpleRNN

@@ -22,7 +22,7 @@ with needs_extra("flax"):
 __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 
 
-class _Layer(nn.Module):
+class _LinenLayer(nn.Module):
     """A stack of recurrent layers over whole sequences.
 
     Attributes:
@@ -41,13 +41,7 @@ class _Layer(nn.Module):
     """
 
     _network_class: ClassVar[type[networks.Network]]
-    _options: ClassVar[tuple[str, ...]] = (
-        "reverse",
-        "activation",
-        "gate_clip",
-        "repeat_on_skip",
-        "recurrent_dropout",
-    )
+    _options: ClassVar[tuple[str, ...]] = ("reverse", "activation", "gate_clip", "repeat_on_skip")
 
     features: int
     num_layers: int = 1
@@ -91,7 +85,6 @@ class _Layer(nn.Module):
     @nn.nowrap
     def _layer(self) -> Layer:
         options = {name: getattr(self, name) for name in self._options}
-        recurrent_dropout = options.pop("recurrent_dropout")
         return Layer(
             self._network_class,
             self.features,
@@ -101,7 +94,7 @@ class _Layer(nn.Module):
             self.dropout,
             self.dtype,
             tuple(options.items()),
-            recurrent_dropout,
+            self.recurrent_dropout,
         )
 
     @nn.compact
@@ -120,26 +113,26 @@ class _Layer(nn.Module):
         return self._layer().network(input_size, parameter)
 
 
-class LSTM(_Layer):
+class LSTM(_LinenLayer):
     """`jaxrnn.LSTM` as a module: `y, (h, c) = LSTM(64, num_layers=2)(x, lengths=lengths)`."""
 
     _network_class = networks.LSTM
-    _options = (*_Layer._options, "gate_activation", "proj_size", "peepholes")
+    _options = (*_LinenLayer._options, "gate_activation", "proj_size", "peepholes")
     gate_activation: str | Activation = "sigmoid"
     proj_size: int | None = None
     peepholes: bool = False
 
 
-class GRU(_Layer):
+class GRU(_LinenLayer):
     """`jaxrnn.GRU` as a module: `y, h = GRU(64, num_layers=2)(x, lengths=lengths)`."""
 
     _network_class = networks.GRU
-    _options = (*_Layer._options, "gate_activation", "reset_after")
+    _options = (*_LinenLayer._options, "gate_activation", "reset_after")
     gate_activation: str | Activation = "sigmoid"
     reset_after: bool = True
 
 
-class SimpleRNN(_Layer):
+class SimpleRNN(_LinenLayer):
     """`jaxrnn.SimpleRNN` as a module: `y, h = SimpleRNN(64, activation="relu")(x)`."""
 
     _network_class = networks.SimpleRNN

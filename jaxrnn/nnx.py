@@ -21,7 +21,7 @@ __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 _KERNEL_INIT = nnx.initializers.lecun_normal()
 
 
-class _Layer(nnx.Module):
+class _NnxLayer(nnx.Module):
     """A stack of recurrent layers over whole sequences.
 
     Args:
@@ -137,19 +137,19 @@ class _Layer(nnx.Module):
             self.deterministic = deterministic
 
 
-class LSTM(_Layer):
+class LSTM(_NnxLayer):
     """`jaxrnn.LSTM` as a module: `y, (h, c) = LSTM(12, 64, rngs=rngs)(x, lengths=lengths)`."""
 
     _network_class = networks.LSTM
 
 
-class GRU(_Layer):
+class GRU(_NnxLayer):
     """`jaxrnn.GRU` as a module: `y, h = GRU(12, 64, rngs=rngs)(x, lengths=lengths)`."""
 
     _network_class = networks.GRU
 
 
-class SimpleRNN(_Layer):
+class SimpleRNN(_NnxLayer):
     """`jaxrnn.SimpleRNN` as a module: `y, h = SimpleRNN(12, 64, rngs=rngs)(x)`."""
 
     _network_class = networks.SimpleRNN

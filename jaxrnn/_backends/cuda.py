@@ -68,7 +68,9 @@ class Cuda(SweepBackend):
         if jax.export.is_symbolic_dim(hidden) or hidden > MAX_HIDDEN:
             return f"the kernels take a fixed H of up to {MAX_HIDDEN}, not {hidden}"
         asked = case.cell.name, _format_of(case), hidden
-        for device in [] if self.unavailable() else local_devices(self.platform):
+        if self.unavailable():  # then there is no driver to ask, and `unavailable` gives the reason
+            return None
+        for device in local_devices(self.platform):
             if reason := native.module.cuda_unsupported(device.local_hardware_id, *asked):
                 return reason
         return None
@@ -95,12 +97,12 @@ class Cuda(SweepBackend):
         if given.gains is None:
             return super().run_pass(choice, stack, reverse, given)
 
-        def one_row(x: jax.Array, state: State, flags: Any, gains: jax.Array) -> Results:
-            weights = dataclasses.replace(given.weights, w_hh=gains[:, None] * given.weights.w_hh)
+        def one_row(x: jax.Array, state: State, flags: Any, scale: jax.Array) -> Results:
+            weights = dataclasses.replace(given.weights, w_hh=scale[:, None] * given.weights.w_hh)
             return self.run_pass(choice, stack, reverse, Pass(weights, x, state, flags, None))
 
-        rows: Any = given[1:]
-        return jax.vmap(one_row, (1, 0, 1, 0), -2)(*rows)
+        over_rows = jax.vmap(one_row, in_axes=(1, 0, 1, 0), out_axes=-2)
+        return over_rows(given.x, given.state, given.flags, given.gains)
 
     def run_both_directions(
         self, choice: Choice, stack: Stack, onward: Pass, backward: Pass

@@ -65,12 +65,13 @@ class SweepLaunch:
     tiles: int
 
     def __str__(self) -> str:
-        inputs = " ".join([*self.inputs, *["flags"] * self.has_flags])
+        inputs = " ".join([*self.inputs, "flags"] if self.has_flags else self.inputs)
         text = f"{self.cell.name} {self.kind}({inputs} -> {' '.join(self.results)}) {self.format}"
-        text += (
-            f" H={self.hidden} rows={(self.tiles - 1) * TILE_ROWS + 1}..{self.tiles * TILE_ROWS}"
-        )
-        return text + f" groups={self.groups} matrices={self.matrices}" * (self.groups > 1)
+        most_rows = self.tiles * TILE_ROWS
+        text += f" H={self.hidden} rows={most_rows - TILE_ROWS + 1}..{most_rows}"
+        if self.groups > 1:
+            text += f" groups={self.groups} matrices={self.matrices}"
+        return text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,7 @@ def sweep_launches(
     results: tuple[str, ...],
 ) -> Iterator[SweepLaunch]:
     """Yields each launch that `run_sweep` may lead to, however XLA shards it over the devices."""
-    rank, (*_, hidden, _) = group_rank(primals), primals["w_hh"].shape
+    rank, hidden = group_rank(primals), primals["w_hh"].shape[-2]
     groups, batch = primals["h0"].shape[:rank], primals["h0"].shape[rank:-1]
     matrices = _stored_shape(sweep, "w_hh", primals["w_hh"], primals)[:rank]
     for shard in sorted(shard_shapes(groups, devices), key=math.prod):
@@ -136,7 +137,9 @@ def run_sweep(
     input_types["gates"] = types.gate
     prefix = "" if is_forward else "d"
 
-    read = ("w_hh", "flags", *(() if is_forward else sweep.cell.reads or ("h",)))
+    read: tuple[str, ...] = ("w_hh", "flags")
+    if not is_forward:
+        read += sweep.cell.reads or ("h",)  # a ReLU lists none, but its slope needs the sign of h
 
     def stored(name: str, array: jax.Array, dtype: Any) -> jax.Array:
         return jnp.broadcast_to(array.astype(dtype), _stored_shape(sweep, name, array, primals))

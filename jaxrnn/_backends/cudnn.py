@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxrnn._backends.layout import Layout
+from jaxrnn._backends.layout import WeightLayout
 from jaxrnn._backends.vendor import Vendor
 from jaxrnn._core import native
 from jaxrnn._core.backend import Case, Choice
@@ -39,7 +39,7 @@ class Cudnn(Vendor):
     name, title, platform = "cudnn", "cuDNN", "cuda"
     operations = ("network", "activation")
     # For each layer, then direction: the input matrix, the recurrent matrix and any projection.
-    layout = Layout(within_layer=itertools.product)
+    layout = WeightLayout(within_layer=itertools.product)
     saved: ClassVar = {"lstm": 5, "gru": 6, "tanh": 1, "relu": 1}
 
     algorithm: str = "small_h"
@@ -48,7 +48,7 @@ class Cudnn(Vendor):
 
     @property
     def label(self) -> str:
-        return f"{self.name} {self.algorithm}{' float16' * self.keeps_float16}"
+        return f"{self.name} {self.algorithm}" + (" float16" if self.keeps_float16 else "")
 
     def lacking(self, cell: Cell, variants: Sequence[str], sizes: Sizes) -> list[str]:
         names = [name for name in variants if name != "w_proj"]
@@ -67,12 +67,15 @@ class Cudnn(Vendor):
         own = dataclasses.replace(self.configured(case), strict=strict)
         algorithms, hidden = ["standard"], case.sizes.hidden
         if not case.flags and _may_persist(case.sizes, case.dtype):
-            algorithms += ["small_h"] * (hidden <= _SMALL_H[case.cell.name][0])
-            algorithms += ["persist_static"] * (hidden <= _PERSIST_STATIC_H)
+            widest_in_inference, _ = _SMALL_H[case.cell.name]
+            if hidden <= widest_in_inference:
+                algorithms.append("small_h")
+            if hidden <= _PERSIST_STATIC_H:
+                algorithms.append("persist_static")
         found = [dataclasses.replace(own, algorithm=algorithm) for algorithm in algorithms]
-        if "persist_static" in algorithms and case.dtype == np.float16:
-            half = dataclasses.replace(found[-1], keeps_float16=True)
-            found[-1:-1] = [half] * _allows_tf32(case.precision)
+        may_keep_float16 = case.dtype == np.float16 and _allows_tf32(case.precision)
+        if "persist_static" in algorithms and may_keep_float16:
+            found.insert(-1, dataclasses.replace(found[-1], keeps_float16=True))
         return found
 
     def compute_type(self, stack: Stack) -> np.dtype:

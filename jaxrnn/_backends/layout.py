@@ -18,7 +18,7 @@ _MATRICES, _BIASES = ("w_ih", "w_hh", "w_proj"), ("b_ih", "b_hh")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Layout:
+class WeightLayout:
     """The order of the weights in one vendor's vector."""
 
     # Given the directions and the names of a layer's matrices or biases, this yields each

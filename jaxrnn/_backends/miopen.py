@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxrnn._backends.layout import Layout
+from jaxrnn._backends.layout import WeightLayout
 from jaxrnn._backends.vendor import Vendor
 from jaxrnn._core.backend import Case
 from jaxrnn._core.cell import Cell
@@ -22,7 +22,7 @@ class Miopen(Vendor):
     name, title, platform = "miopen", "MIOpen", "rocm"
     # A layer holds both directions' input matrices, and then their recurrent ones. The gates are
     # i, f, o, g and z, r, n.
-    layout = Layout(
+    layout = WeightLayout(
         within_layer=lambda directions, names: [(d, name) for name in names for d in directions],
         gate_orders={4: (0, 1, 3, 2), 3: (1, 0, 2)},
     )

@@ -30,7 +30,7 @@ class Pass(NamedTuple):
     x: jax.Array
     state: State
     flags: jax.Array | None
-    gains: jax.Array | None
+    gains: jax.Array | None  # on `h` as it enters `w_hh`, for recurrent dropout
 
 
 def takes_sweeps(stack: Stack) -> bool:
@@ -39,7 +39,8 @@ def takes_sweeps(stack: Stack) -> bool:
     It is False for cell variants, recurrent dropout and single steps, which some back ends run as a
     scan of the cell's formula.
     """
-    return not variants(stack.cell, stack.layers) and stack.gains is None and stack.x.shape[0] != 1
+    is_standard = not variants(stack.cell, stack.layers) and stack.dropout_scale is None
+    return is_standard and stack.x.shape[0] != 1
 
 
 class SweepBackend(Backend):
@@ -48,6 +49,7 @@ class SweepBackend(Backend):
     operations: ClassVar[tuple[str, ...]] = ("network", "cell")
 
     def run_network(self, choice: Choice, stack: Stack) -> Results:
+        """Runs the layers in turn, each direction as one pass, in float32 or wider."""
         layers, y, state = cast((stack.layers, stack.x, stack.state), widened_type(stack.dtype))
         real = flags.real_steps(stack)
         reverses = (False, True) if len(layers[0]) == 2 else (stack.reverse,)
@@ -72,16 +74,16 @@ class SweepBackend(Backend):
             y = joined(outputs, None if takes_sweeps(stack) else real)
             passes = []
             for n, weights in enumerate(layer):
-                own = operator.itemgetter(len(finals) + n)
-                first, gains = jax.tree.map(own, (state, stack.gains))
+                of_this_pass = operator.itemgetter(len(finals) + n)
+                first, scale = jax.tree.map(of_this_pass, (state, stack.dropout_scale))
                 x = y if weights.w_ih is not None else split(y, len(layer))[n]
-                passes.append(Pass(weights, x, first, encoded[n], gains))
-            if len(passes) == 2 and stack.gains is None:
+                passes.append(Pass(weights, x, first, encoded[n], scale))
+            if len(passes) == 2 and stack.dropout_scale is None:
                 results = self.run_both_directions(choice, stack, *passes)
             else:
                 results = [
-                    self.run_pass(choice, stack, *both)
-                    for both in zip(reverses, passes, strict=True)
+                    self.run_pass(choice, stack, reverse, one_pass)
+                    for reverse, one_pass in zip(reverses, passes, strict=True)
                 ]
             outputs = [h for h, _ in results]
             finals += [final for _, final in results]
@@ -121,6 +123,7 @@ class SweepBackend(Backend):
         if given.flags is not None:
             primals["flags"] = given.flags
         finals = [name if stack.all_states else f"{name}_last" for name in cell.states]
+        may_skip = stack.mask is not None or stack.lengths is not None
         sweep = Sweep(
             kind="forward",
             cell=cell,
@@ -128,8 +131,8 @@ class SweepBackend(Backend):
             reverse=reverse,
             precision=stack.precision,
             factor_type=self.factor_type,
-            pads=takes_sweeps(stack) and (stack.mask is not None or stack.lengths is not None),
-            batch_major=int(stack.batch_major and stack.gains is None),
+            has_padding=takes_sweeps(stack) and may_skip,
+            batch_major=int(stack.batch_major and stack.dropout_scale is None),
             narrow=_narrow_matrices(stack),
         )
         results = sweep.bind(primals, {}, ["h", *finals])
@@ -144,7 +147,7 @@ def _narrow_matrices(stack: Stack) -> tuple[str, ...]:
 
     A kernel can then read the bfloat16 originals, and lose nothing.
     """
-    if stack.gains is not None or widened_type(stack.dtype) != jnp.float32:
+    if stack.dropout_scale is not None or widened_type(stack.dtype) != jnp.float32:
         return ()
 
     def is_narrow(name: str) -> bool:

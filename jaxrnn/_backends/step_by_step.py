@@ -24,14 +24,16 @@ from jaxrnn._ops.loop.normalising import normalised
 
 def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
     """Returns every step's `h` and the final state, from a plain `lax.scan`."""
-    cell, (weights, x, first, flags, gains) = stack.cell, vary_alike(given)
+    cell = stack.cell
+    weights, x, first, flags, dropout_scale = vary_alike(given)
     dot = functools.partial(jnp.matmul, precision=stack.precision)
 
     def step(state: State, now: tuple[jax.Array, jax.Array | None]) -> tuple[State, State]:
-        (x, flag), old = now, dict(zip(cell.states, state, strict=True))
+        x, flag = now
+        old = dict(zip(cell.states, state, strict=True))
         previous = {f"{s}_prev": where_flagged(flag, RESET | SKIP, 0, old[s]) for s in old}
         from_x = affine(dot, x, weights.w_ih, weights.b_ih)
-        new = cell.step(dot, weights, from_x, previous, gains)
+        new = cell.step(dot, weights, from_x, previous, dropout_scale)
         state = tuple(where_flagged(flag, SKIP, old[s], new[s]) for s in old)
         return state, state if stack.all_states else state[:1]
 

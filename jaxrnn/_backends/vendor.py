@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrnn._backends.layout import Layout
+from jaxrnn._backends.layout import WeightLayout
 from jaxrnn._core import native
 from jaxrnn._core.arrays import cast, concrete, reverse_real_steps, widened_type
 from jaxrnn._core.backend import Backend, Case, Choice
@@ -40,7 +40,7 @@ class Vendor(Backend):
     operations: ClassVar[tuple[str, ...]] = ("network",)
     needs_trial = is_vendor = True
     title: ClassVar[str]  # for messages
-    layout: ClassVar[Layout]
+    layout: ClassVar[WeightLayout]
     # For each cell that the library has, how many values training saves for each unit and step.
     saved: ClassVar[dict[str, int]]
 
@@ -141,9 +141,9 @@ class Vendor(Backend):
             lengths = _unless_full(np.array(known, np.int32), len(stack.x))
         x, state = cast((stack.x, stack.state), self.compute_type(stack))
         stack = dataclasses.replace(stack, x=x, state=state)
-        if len(stack.layers[0]) == 1 or len(x) <= self.max_steps(
-            stack.cell, stack.sizes, len(x[0])
-        ):
+        steps, batch, _ = x.shape
+        is_bidirectional = len(stack.layers[0]) == 2
+        if not is_bidirectional or steps <= self.max_steps(stack.cell, stack.sizes, batch):
             return self._in_reading_order(choice, stack, lengths)
 
         # The two directions take the chunks of a long sequence in opposite orders.

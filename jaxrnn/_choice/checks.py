@@ -35,14 +35,14 @@ _ROUNDINGS = {"bf16": "bfloat16", "f16": "float16", "tf32": "tf32", "f32": "floa
 _LEAST_SCALE = 0.25
 
 
-class _Program(NamedTuple):
+class _TestProgram(NamedTuple):
     """A function for the GPU, and sets of arguments to try it on, each with its right answer."""
 
     function: Callable[..., Any]
     problems: list[tuple[tuple[Any, ...], Any]]
 
 
-class _Arguments(NamedTuple):
+class _RunSettings(NamedTuple):
     """The settings that may differ between two calls that lead to the same launch of a sweep."""
 
     steps: int
@@ -55,12 +55,12 @@ class _Arguments(NamedTuple):
 # A team's second job starts in the phase of its mailboxes that the steps leave, modulo 4. These
 # counts cover all four phases, and go twice round the ring into which a thread loads ahead.
 _RANDOM_RUNS = [
-    _Arguments(steps=9, empty_rows=0, reverse=False, ends="hc", biases="own"),
-    _Arguments(steps=10, empty_rows=TILE_ROWS - 1, reverse=True, ends="", biases=None),
-    _Arguments(steps=11, empty_rows=3, reverse=True, ends="h", biases="shared"),
-    _Arguments(steps=8, empty_rows=4, reverse=False, ends="c", biases="own"),
+    _RunSettings(steps=9, empty_rows=0, reverse=False, ends="hc", biases="own"),
+    _RunSettings(steps=10, empty_rows=TILE_ROWS - 1, reverse=True, ends="", biases=None),
+    _RunSettings(steps=11, empty_rows=3, reverse=True, ends="h", biases="shared"),
+    _RunSettings(steps=8, empty_rows=4, reverse=False, ends="c", biases="own"),
 ]
-_ONE_HOT_RUN = _Arguments(steps=1, empty_rows=0, reverse=False, ends="hc", biases="own")
+_ONE_HOT_RUN = _RunSettings(steps=1, empty_rows=0, reverse=False, ends="hc", biases="own")
 
 
 def prepare(launch: SweepLaunch | StepLaunch) -> Attempt:
@@ -74,7 +74,9 @@ def prepare(launch: SweepLaunch | StepLaunch) -> Attempt:
     return functools.partial(_judge, launch, programs, comparison.TOLERANCES[rounding])
 
 
-def _judge(launch: Any, programs: list[_Program], tolerance: float, watchdog: Watchdog) -> Verdict:
+def _judge(
+    launch: Any, programs: list[_TestProgram], tolerance: float, watchdog: Watchdog
+) -> Verdict:
     """Runs each program twice on each problem, and returns the first failure or the worst error."""
     worst = 0.0
     for function, problems in programs:
@@ -101,7 +103,7 @@ def _draw(rng: np.random.Generator, shape: Any, least: float = -1, most: float =
 class _SweepData:
     """The shapes of one call of a sweep, and the names of its optional operands and results."""
 
-    def __init__(self, launch: SweepLaunch, arguments: _Arguments) -> None:
+    def __init__(self, launch: SweepLaunch, arguments: _RunSettings) -> None:
         self.launch, self.arguments, cell = launch, arguments, launch.cell
         self.sweep = Sweep(
             kind=launch.kind,
@@ -129,7 +131,8 @@ class _SweepData:
         self.biases = tuple(f"b_{name}" for name in cell.sums if arguments.biases)
         self.inputs = launch.inputs + ends(entering, launch.inputs)
         self.results = launch.results + ends(leaving, launch.results)
-        self.results += self.biases * (launch.kind == "adjoint")
+        if launch.kind == "adjoint":
+            self.results += self.biases
 
         self._on_cpu = jax.jit(self._meaning)
         self._residuals = jax.jit(self._forward)
@@ -143,12 +146,8 @@ class _SweepData:
         if name.startswith("b_"):
             return (*(self.groups if self.arguments.biases == "own" else (1, 1)), columns)
         widths = {"z": (columns,), "q": (columns,), "x": (1,), "flags": ()}
-        return (
-            *self.groups,
-            *[steps] * (name in SEQUENCES),
-            self.rows,
-            *widths.get(name, [hidden]),
-        )
+        time = (steps,) if name in SEQUENCES else ()
+        return (*self.groups, *time, self.rows, *widths.get(name, [hidden]))
 
     def primals(self, draw: Callable[[Any], np.ndarray]) -> HostArrays:
         """Returns a forward sweep's operands but `w_hh`. As `z` is given, `x` is one zero."""
@@ -179,11 +178,14 @@ class _SweepData:
         return self.sweep.bind(primals, linear, self.results)
 
     def _forward(self, primals: Any) -> Any:
-        saved = (*self.launch.cell.states, *["gates"] * bool(self.launch.cell.saved))
+        cell = self.launch.cell
+        saved = (*cell.states, "gates") if cell.saved else cell.states
         return dataclasses.replace(self.sweep, kind="forward").bind(primals, {}, saved)
 
 
-def _random_sweep(launch: SweepLaunch, arguments: _Arguments, rng: np.random.Generator) -> _Program:
+def _random_sweep(
+    launch: SweepLaunch, arguments: _RunSettings, rng: np.random.Generator
+) -> _TestProgram:
     """Returns a sweep over random sequences, with random flags if the launch has any."""
     data = _SweepData(launch, arguments)
     primals = data.primals(functools.partial(_draw, rng))
@@ -195,12 +197,12 @@ def _random_sweep(launch: SweepLaunch, arguments: _Arguments, rng: np.random.Gen
         primals["flags"] = rng.choice(flags, data.shape_of("flags"), p=[0.7, 0.2, 0.1])
         primals["z"][primals["flags"] == SKIP] = np.nan  # which must reach nothing
     if launch.kind == "forward":
-        return _Program(data.on_gpu, [data.problem(primals, {})])
+        return _TestProgram(data.on_gpu, [data.problem(primals, {})])
     linear = {name: _draw(rng, data.shape_of(name)) for name in data.inputs}
-    return _Program(data.on_gpu, [data.problem(data.linearised_at(primals), linear)])
+    return _TestProgram(data.on_gpu, [data.problem(data.linearised_at(primals), linear)])
 
 
-def _one_hot_sweeps(launch: SweepLaunch, rng: np.random.Generator) -> _Program:
+def _one_hot_sweeps(launch: SweepLaunch, rng: np.random.Generator) -> _TestProgram:
     """Returns single steps from one-hot states, enough of them to reach every hidden unit."""
     data = _SweepData(launch, _ONE_HOT_RUN)
     # With these values no gate is saturated, and no slope is near zero.
@@ -220,10 +222,10 @@ def _one_hot_sweeps(launch: SweepLaunch, rng: np.random.Generator) -> _Program:
         else:
             entering = "h_last" if launch.kind == "adjoint" else "h0"
             problems.append(data.problem(primals, zeros | {entering: one_hot}))
-    return _Program(data.on_gpu, problems)
+    return _TestProgram(data.on_gpu, problems)
 
 
-def _step_programs(launch: StepLaunch, rng: np.random.Generator) -> Iterator[_Program]:
+def _step_programs(launch: StepLaunch, rng: np.random.Generator) -> Iterator[_TestProgram]:
     """Yields a step with all its results and with `h` alone; or a gradient, a tangent and both."""
     cell = launch.cell
     inputs, outputs = (*cell.sums, cell.previous), cell.states
@@ -247,4 +249,4 @@ def _step_programs(launch: StepLaunch, rng: np.random.Generator) -> Iterator[_Pr
         meaning = jax.jit(functools.partial(on_cpu.bind, results=results))
         narrow = jax.tree.map(lambda array: array.astype(launch.dtype), arguments)
         problem = narrow, comparison.on_cpu(meaning, *arguments)
-        yield _Program(functools.partial(on_gpu.bind, results=results), [problem])
+        yield _TestProgram(functools.partial(on_gpu.bind, results=results), [problem])

@@ -18,7 +18,7 @@ from jaxrnn._core.errors import UnsupportedError
 # and there is little to gain. The value is an estimate.
 _FEWEST_STEPS = 8
 # The cache of choices is emptied when it holds this many.
-_SETTLED_CASES = 1024
+_MOST_CACHED = 1024
 
 settled: dict[Any, "Explanation"] = {}
 
@@ -39,7 +39,9 @@ class Explanation:
     def __repr__(self) -> str:
         lines = [f"implementation={self.implementation!r} on platform {self.platform}"]
         lines += [f"  not {name}: {why}" for name, why in self.passed_over.items()]
-        return "\n".join(lines + [str(self.record)] * (self.record is not None))
+        if self.record is not None:
+            lines.append(str(self.record))
+        return "\n".join(lines)
 
 
 def choose(case: Case, arrays: Any, name: Any = None, may_trial: bool = True) -> Explanation:
@@ -54,11 +56,9 @@ def choose(case: Case, arrays: Any, name: Any = None, may_trial: bool = True) ->
         explanation = _choose(case, device, name, may_trial)
         # An eager call chooses every time. Only a record, or a vendor's lengths, can change that.
         here = (b for b in BACKENDS.values() if b.platform == explanation.platform)
-        if (
-            not any(b.needs_trial for b in (*here, explanation.choice.best))
-            and not case.is_symbolic
-        ):
-            if len(settled) >= _SETTLED_CASES:
+        may_change = any(b.needs_trial for b in (*here, explanation.choice.best))
+        if not may_change and not case.is_symbolic:
+            if len(settled) >= _MOST_CACHED:
                 settled.clear()
             settled[dataclasses.replace(case, lengths=None), *key[1:]] = explanation
     return explanation
@@ -115,7 +115,8 @@ def _fastest(case: Case, device: Any, offered: dict[str, Backend], may_trial: bo
             reasons[name] = reason
         elif reason := backend.unavailable():
             reasons[name] = wrong_platform or reason
-            broken += [f"{name} is unavailable: {reason}"] * backend.needs_trial
+            if backend.needs_trial:
+                broken.append(f"{name} is unavailable: {reason}")
         elif reason := backend.unsupported(case) or backend.unsuited(case):
             reasons[name] = wrong_platform or reason
         elif backend.needs_trial:
@@ -133,7 +134,8 @@ def _fastest(case: Case, device: Any, offered: dict[str, Backend], may_trial: bo
         reasons |= dict.fromkeys((backend.name for backend in on_trial), why_none)
         if record is not None:
             winners, why_not = trial.winners(case, record, on_trial)
-            here[:0], examiner = winners, first_use.Examiner(trial.coarse(case), device)
+            here = winners + here
+            examiner = first_use.TrialExaminer(trial.coarse(case), device)
             reasons |= why_not
     elif broken and may_trial:
         first_use.warn_once(f"running on the reference, since {'; and '.join(broken)}")

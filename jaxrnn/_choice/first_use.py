@@ -38,7 +38,7 @@ class _Memory:
     known: dict[Any, Record | str | None] = dataclasses.field(default_factory=dict)
     # The reason why a case's checks were inconclusive. No more of them are tried.
     unchecked: dict[Any, str] = dataclasses.field(default_factory=dict)
-    # The answers of `Examiner.vendor_for`.
+    # The answers of `TrialExaminer.vendor_for`.
     vendors: dict[Any, Backend | None] = dataclasses.field(default_factory=dict)
     warned: set[str] = dataclasses.field(default_factory=set)
     seconds: float = 0.0  # the time spent on trials and checks so far
@@ -81,7 +81,7 @@ def record_for(case: Case, device: Any, may_trial: bool) -> tuple[Record | None,
 
 
 @dataclasses.dataclass(frozen=True)
-class Examiner:
+class TrialExaminer:
     """The `Examiner` for the calls whose back end was chosen by this coarse case's record."""
 
     case: Case
@@ -143,8 +143,8 @@ class Examiner:
         if record is None:
             return None
         rivals = (BACKENDS[one.name] for one in choice.backends if one.needs_trial)
-        fastest = winners(case, record, rivals)[0][:1]
-        return next((one for one in fastest if one.name == choice.best.name), None)
+        ranked, _ = winners(case, record, rivals)
+        return ranked[0] if ranked and ranked[0].name == choice.best.name else None
 
 
 def warn_once(message: str, topic: str | None = None) -> None:

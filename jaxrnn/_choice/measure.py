@@ -91,7 +91,7 @@ def _tolerance(case: Case) -> float:
         products = "float32"
     else:
         products = "bfloat16"
-    roundings = [case.dtype.name, *[products] * (case.dtype != np.float64)]
+    roundings = ["float64"] if case.dtype == np.float64 else [case.dtype.name, products]
     return max(comparison.TOLERANCES[rounding] for rounding in roundings)
 
 
@@ -122,14 +122,14 @@ def _score(tree: Any) -> jax.Array:
     return functools.reduce(jnp.add, map(score, jax.tree.leaves(tree)))
 
 
-def _cell_in_a_loop(choice: Choice, cell: Cell, gains: Any, x: Any, state: Any) -> Any:
+def _cell_in_a_loop(choice: Choice, cell: Cell, scales: Any, x: Any, state: Any) -> Any:
     """Scans a single-step cell over `x`, as a user's own loop would.
 
     An elementwise product with `scales` stands in for that with `w_hh`, which is no part of a cell.
     """
 
     def step(state: Any, from_x: jax.Array) -> tuple[Any, jax.Array]:
-        sums = add({cell.sums[0]: from_x}, {cell.sums[-1]: jnp.tile(state[0], cell.gates) * gains})
+        sums = add({cell.sums[0]: from_x}, {cell.sums[-1]: jnp.tile(state[0], cell.gates) * scales})
         new = choice.best.run_cell(choice, cell, sums | {cell.previous: state[-1]})
         return tuple(new[name] for name in cell.states), new["h"]
 
@@ -145,6 +145,7 @@ def random_data(case: Case) -> tuple[Any, dict[str, np.ndarray]]:
         return (2 * rng.random(shape, np.float32) - 1) * np.float32(bound)
 
     def weights() -> Weights:
+        """Returns weights under which a kernel's fault shows, and rounding errors do not grow."""
         w_ih = draw(sizes.input, columns, bound=sizes.input**-0.5)
         w_hh = draw(sizes.output, columns, bound=sizes.output**-0.5 / 2)
         # Each row gets a large weight in each gate, or the loss of a row would pass for rounding.
@@ -163,7 +164,7 @@ def random_data(case: Case) -> tuple[Any, dict[str, np.ndarray]]:
     if case.operation == "cell":
         return cast((draw(1, columns), draw(steps, batch, columns), state), case.dtype), {}
     lengths = rng.integers(steps // 2, steps, batch, np.int32)
-    lengths[1:3] = (0, steps)[: batch - 1]
+    lengths[1:3] = (0, steps)[: batch - 1]  # an empty row and a full one, if there is room
     mask, resets = rng.random((2, steps, batch)) < [[[0.8]], [[0.1]]]
     flags = {"lengths": lengths, "mask": mask, "resets": resets}
     x = draw(steps, batch, sizes.input, bound=2)

@@ -107,12 +107,17 @@ def describe(case: Case) -> str:
     """Returns a trial's case in words. "B~32" stands for the batches of up to 32 rows."""
     sizes, precision = case.sizes, case.precision
     parts = [f"{case.cell.name} {case.operation}", f"H={sizes.hidden}"]
-    parts += [f"P={sizes.output}"] * ("w_proj" in case.variants)
-    parts += [f"B~{case.batch + (case.batch > 1)}", str(case.dtype)]
+    if "w_proj" in case.variants:
+        parts.append(f"P={sizes.output}")
+    most_rows = case.batch + 1 if case.batch > 1 else case.batch  # a trial runs one row fewer
+    parts += [f"B~{most_rows}", str(case.dtype)]
     if type(precision) is tuple:
         precision = "/".join(dict.fromkeys(side.name.lower() for side in precision))
-    parts += [f"precision={precision}"] * (precision is not None)
-    return " ".join([*parts, *["bidirectional"] * (sizes.directions == 2), *case.flags])
+    if precision is not None:
+        parts.append(f"precision={precision}")
+    if sizes.directions == 2:
+        parts.append("bidirectional")
+    return " ".join([*parts, *case.flags])
 
 
 def key_of(case: Case, device: Any, candidates: Iterable[Backend]) -> Key:

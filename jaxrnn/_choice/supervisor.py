@@ -45,7 +45,7 @@ class Inconclusive(Exception):
     """Raised when the work says nothing of the back ends. Its text continues "the trial ..."."""
 
 
-class Place(NamedTuple):
+class DeviceAddress(NamedTuple):
     """A device, in terms that another process understands."""
 
     platform: str
@@ -53,7 +53,7 @@ class Place(NamedTuple):
 
 
 def judge(
-    prepare: Callable[[Any], child.Attempt], items: Sequence[Any], place: Place | None
+    prepare: Callable[[Any], child.Attempt], items: Sequence[Any], place: DeviceAddress | None
 ) -> list[Any]:
     """Returns the outcome of each item's attempt, up to and including the first that fails.
 
@@ -87,7 +87,7 @@ def _as_attempt(question: Callable[[], Any]) -> child.Attempt:
     return lambda _: question()
 
 
-def _environment(place: Place | None) -> dict[str, str]:
+def _environment(place: DeviceAddress | None) -> dict[str, str]:
     """Returns the child's environment, in which it sees only the device at `place` and the CPU."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -119,7 +119,7 @@ class _Child:
         resources: contextlib.ExitStack,
         prepare: Callable[[Any], child.Attempt],
         items: Sequence[Any],
-        place: Place | None,
+        place: DeviceAddress | None,
     ) -> None:
         from multiprocessing.connection import Pipe  # slow to import, and seldom needed
 
@@ -156,7 +156,7 @@ class _Child:
         if isinstance(message, child.Hung):
             return Verdict(f"hung for {message.seconds:.0f} s")
         if isinstance(message, child.Raised):
-            _excuse_a_lack_of_room(message.text)
+            _raise_if_out_of_space(message.text)
             refused = bool(_REFUSAL.search(message.text))
             return Verdict(f"raised {_shortened(message.text)}", refused=refused)
         return message
@@ -170,14 +170,14 @@ class _Child:
             raise Inconclusive(f"was stopped from outside, by signal {-code}")
         self.output.seek(0)
         output = self.output.read().decode(errors="replace")
-        _excuse_a_lack_of_room(output)
+        _raise_if_out_of_space(output)
         # The cause may be logged long before the end, and then be followed by a stack trace.
         lines = [line for line in output.splitlines() if line.strip()]
         causes = [line for line in lines if _CAUSE.search(line) and not line[0].isspace()]
         telling = dict.fromkeys([*causes[:2], *causes[-2:], *lines[-1:]])
         ending = signal.Signals(-code).name if code < 0 else f"status {code}"
         said = " | ".join(map(_shortened, telling))
-        return Verdict(f"crashed with {ending}" + f": {said}" * bool(said))
+        return Verdict(f"crashed with {ending}: {said}" if said else f"crashed with {ending}")
 
     def _stop(self) -> None:
         self.process.kill()
@@ -186,7 +186,7 @@ class _Child:
             self.process.wait(10)
 
 
-def _excuse_a_lack_of_room(text: str) -> None:
+def _raise_if_out_of_space(text: str) -> None:
     """Raises `Inconclusive` if any line of a failure's text says that memory or disk ran out."""
     if line := next(filter(_NO_ROOM.search, text.splitlines()), None):
         raise Inconclusive(f"had no room: {_shortened(line)}")

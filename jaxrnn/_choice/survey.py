@@ -71,4 +71,5 @@ def _derivative(values: Any, part: slice, order: int, primals: Any, flags: Any) 
         return values(primals, flags)[part]
 
     gradient = jax.grad(lambda primals: size(outputs(primals)))
-    return [outputs, gradient, jax.grad(lambda primals: size(gradient(primals)[1]))][order](primals)
+    penalty_gradient = jax.grad(lambda primals: size(gradient(primals)[1]))  # [1] is that of x
+    return [outputs, gradient, penalty_gradient][order](primals)

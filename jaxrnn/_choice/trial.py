@@ -35,11 +35,13 @@ _MARGIN = 0.2
 def coarse(case: Case) -> Case:
     """Returns the case that a trial runs for this one: a single layer, in few sizes."""
     hidden, output, directions = case.sizes.hidden, case.sizes.output, case.sizes.directions
-    batch = next((rows for rows in _BATCHES if case.batch <= rows + (rows > 1)), _BATCHES[-1])
+    large_enough = (rows for rows in _BATCHES if case.batch <= (rows + 1 if rows > 1 else 1))
+    batch = next(large_enough, _BATCHES[-1])
+    fewest_steps, most_steps = _STEPS
     return dataclasses.replace(
         case,
         sizes=Sizes(1, directions, min(hidden + 8, 256), hidden, output),
-        steps=min(max(_STATES // (batch * hidden), _STEPS[0]), _STEPS[1]),
+        steps=min(max(_STATES // (batch * hidden), fewest_steps), most_steps),
         batch=batch,
         flags=case.flags if case.flags in ((), ("lengths",)) else ("lengths", "mask", "resets"),
         extras=(),
@@ -52,7 +54,7 @@ class Trial:
     """All that is needed to run a trial and store its record, without opening the device."""
 
     case: Case  # a coarse one
-    place: supervisor.Place
+    place: supervisor.DeviceAddress
     candidates: tuple[Backend, ...]  # the first is the reference
     key: records.Key
 
@@ -68,7 +70,7 @@ class Trial:
             is_offered = backend.platform == platform and case.operation in backend.operations
             if is_offered and not (backend.unavailable() or backend.unsupported(case)):
                 candidates += backend.candidates(case, strict=True)
-        place = supervisor.Place(platform, device.local_hardware_id)
+        place = supervisor.DeviceAddress(platform, device.local_hardware_id)
         return cls(case, place, tuple(candidates), records.key_of(case, device, candidates))
 
     def load(self, folder: Path | None) -> Record | None:

@@ -76,7 +76,8 @@ def tune(cases: list[Case], devices: int) -> bool:
     shards = [dataclasses.replace(case, batch=-(-case.batch // devices)) for case in cases]
     work = dict.fromkeys([*((case, devices) for case in cases), *((case, 1) for case in shards)])
     timed: dict[Case, Record] = {}
-    return all([_tune(case, count, timed) for case, count in work])  # noqa: C419
+    successes = [_tune(case, count, timed) for case, count in work]  # a failure stops no other
+    return all(successes)
 
 
 def _tune(case: Case, devices: int, timed: dict[Case, Record]) -> bool:
@@ -123,7 +124,9 @@ def _cases(parser: argparse.ArgumentParser, given: argparse.Namespace) -> list[C
         parser.error(f"--{error}")
     if given.proj_size and not all("w_proj" in CELLS[c].optional_weights for c in given.cell):
         parser.error("--proj-size needs --cell lstm")
-    flags = ("resets",) if given.resets else ("lengths",) * given.lengths
+    flags: tuple[str, ...] = ()
+    if given.resets or given.lengths:
+        flags = ("resets",) if given.resets else ("lengths",)
     if given.single_step and (flags or given.proj_size or given.bidirectional or given.precision):
         parser.error("--single-step takes only --cell, --hidden-size, --batch-size and --dtype")
     if given.single_step and not all(CELLS[name].saved for name in given.cell):
@@ -135,7 +138,7 @@ def _cases(parser: argparse.ArgumentParser, given: argparse.Namespace) -> list[C
             dtype=jnp.dtype(dtype),
             cell=CELLS[cell],
             sizes=Sizes(1, 1 + given.bidirectional, hidden, hidden, given.proj_size or hidden),
-            variants=("w_proj",) * bool(given.proj_size),
+            variants=("w_proj",) if given.proj_size else (),
             precision=None if given.single_step else precision,
             batch=batch,
             flags=flags,

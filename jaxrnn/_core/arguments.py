@@ -69,10 +69,11 @@ class Arguments:
         size = dict(zip(self.axes, self.x.shape, strict=False))
         given = ("lengths", "mask", "resets")
         flags = tuple(name for name in given if getattr(self, name) is not None)
+        may_skip = self.lengths is not None or self.mask is not None
         extras = {
             "all_states": self.all_states,
             "recurrent_dropout": self.recurrent_dropout is not None,
-            "repeat_on_skip": bool(self.repeat_on_skip and {"lengths", "mask"} & {*flags}),
+            "repeat_on_skip": bool(self.repeat_on_skip) and may_skip,
             "w_ih=None": self.layers[0][0].w_ih is None,
         }
         return Case(
@@ -153,10 +154,13 @@ def check_arguments(
         kind = "has reverse=True" if reverse else "is bidirectional"
         raise ValueError(f"step needs a network that reads only forwards, but this one {kind}")
     x = as_float_array("x", x)
-    batched = "B" if one_step else "TB" if check_flag("time_major", time_major) else "BT"
-    layouts = {len(batched) + 1: batched, len(batched): batched.replace("B", "")}
+    batched = "B"
+    if not one_step:
+        batched = "TB" if check_flag("time_major", time_major) else "BT"
+    # The rank of `x` tells whether it has a batch axis.
+    layouts = {len(axes) + 1: axes for axes in (batched, batched.replace("B", ""))}
     if x.ndim not in layouts or x.shape[-1] != sizes.input:
-        shapes = " or ".join(_spelt(axes + "I") for axes in layouts.values())
+        shapes = " or ".join(_format_axes(axes + "I") for axes in layouts.values())
         why = "as in w_ih" if layers[0][0].w_ih is not None else "= directions*G*H, as w_ih is None"
         raise ValueError(f"x must have shape {shapes}, with I = {sizes.input} {why}, got {x.shape}")
     axes = layouts[x.ndim]
@@ -192,7 +196,7 @@ def check_arguments(
     )
 
 
-def _spelt(axes: str) -> str:
+def _format_axes(axes: str) -> str:
     """Returns axes as a message shows them: "BT" becomes "[B, T]"."""
     return f"[{', '.join(axes)}]"
 
@@ -245,7 +249,7 @@ def _check_booleans(name: str, flags: Any, shape: tuple[Dimension, ...], axes: s
     if flags is None:
         return None
     flags = as_array(name, flags)
-    check_shape(name, flags, tuple(shape), _spelt(axes))
+    check_shape(name, flags, tuple(shape), _format_axes(axes))
     if flags.dtype == bool:
         return flags
     if not any(jnp.issubdtype(flags.dtype, kind) for kind in (jnp.integer, jnp.floating)):

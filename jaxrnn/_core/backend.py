@@ -113,7 +113,8 @@ class Backend(abc.ABC):
         return [self.configured(case)]
 
     @abc.abstractmethod
-    def run_network(self, choice: "Choice", stack: Stack) -> Results: ...
+    def run_network(self, choice: "Choice", stack: Stack) -> Results:
+        """Returns `y` and the final state of a stack of layers, both time-major."""
 
     def run_cell(self, choice: "Choice", cell: Cell, inputs: Arrays) -> Arrays:
         """Returns one step's new states, from its pre-activations and previous state.

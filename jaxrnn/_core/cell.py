@@ -40,8 +40,8 @@ def affine(dot: Dot, x: jax.Array, matrix: jax.Array | None, bias: jax.Array | N
     return product if bias is None else product + lax.broadcast_to_rank(bias, product.ndim)
 
 
-def _times(gains: jax.Array | None, h: jax.Array) -> jax.Array:
-    return h if gains is None else gains * h
+def _scaled(dropout_scale: jax.Array | None, h: jax.Array) -> jax.Array:
+    return h if dropout_scale is None else dropout_scale * h
 
 
 def sigmoid_slope(y: jax.Array) -> jax.Array:
@@ -93,14 +93,14 @@ class Cell(abc.ABC):
         return f"{self.states[-1]}_prev"
 
     def step(
-        self, dot: Dot, weights: Any, from_x: jax.Array, previous: Arrays, gains: Any
+        self, dot: Dot, weights: Any, from_x: jax.Array, previous: Arrays, dropout_scale: Any
     ) -> Arrays:
         """Returns the results of `forward` for a whole step, with the recurrent product.
 
         `from_x` is `x @ w_ih + b_ih`. For recurrent dropout, `dropout_scale` multiplies `h` as it
         enters `w_hh`; otherwise it is None.
         """
-        from_h = affine(dot, _times(gains, previous["h_prev"]), weights.w_hh, weights.b_hh)
+        from_h = affine(dot, _scaled(dropout_scale, previous["h_prev"]), weights.w_hh, weights.b_hh)
         sums = add({self.sums[0]: from_x}, {self.sums[-1]: from_h})
         new = self.forward(sums | previous | {"peepholes": weights.peepholes})
         return new if weights.w_proj is None else new | {"h": dot(new["h"], weights.w_proj)}
@@ -158,15 +158,15 @@ class LSTMCell(Cell):
     optional_weights = ("w_proj", "peepholes")
 
     def forward(self, v: Arrays) -> Arrays:
-        def peeping(z: jax.Array, row: int, c: jax.Array) -> jax.Array:
+        def with_peephole(z: jax.Array, row: int, c: jax.Array) -> jax.Array:
             """Adds a gate's peephole term to its pre-activation, if there are peepholes."""
             return z if v.get("peepholes") is None else z + v["peepholes"][row : row + 1] * c
 
         (i, f, g, o), c = split(v["z"], 4), v["c_prev"]
-        i, g = self._gate(peeping(i, 0, c)), self._candidate(g)
-        f = 1 - i if self.input_forget else self._gate(peeping(f, 1, c))
+        i, g = self._gate(with_peephole(i, 0, c)), self._candidate(g)
+        f = 1 - i if self.input_forget else self._gate(with_peephole(f, 1, c))
         c = f * c + i * g
-        o = self._gate(peeping(o, 2, c))
+        o = self._gate(with_peephole(o, 2, c))
         squash = "activation" if self.state_activation is None else "state_activation"
         return {"h": o * self._apply(squash, jnp.tanh, c), "c": c, "gates": join(i, f, g, o)}
 
@@ -222,14 +222,14 @@ class GRUCell(Cell):
     reads = ("gates", "h", "h0")
 
     def step(
-        self, dot: Dot, weights: Any, from_x: jax.Array, previous: Arrays, gains: Any
+        self, dot: Dot, weights: Any, from_x: jax.Array, previous: Arrays, dropout_scale: Any
     ) -> Arrays:
         if not self.reset_before:
-            return super().step(dot, weights, from_x, previous, gains)
+            return super().step(dot, weights, from_x, previous, dropout_scale)
 
         def from_h(h: jax.Array, columns: slice) -> jax.Array:
             bias = None if weights.b_hh is None else weights.b_hh[columns]
-            return affine(dot, _times(gains, h), weights.w_hh[:, columns], bias)
+            return affine(dot, _scaled(dropout_scale, h), weights.w_hh[:, columns], bias)
 
         h = previous["h_prev"]
         gates, rest = slice(2 * h.shape[-1]), slice(2 * h.shape[-1], None)

@@ -16,7 +16,7 @@ from jaxrnn._core.arrays import Dimension
 # a shorter call to another thread would add more than 1% to its time.
 _LONG_CALL = 1 << 26
 # The side of a square matrix whose product with itself has well over 1,000 operations.
-_BALLAST = 16
+_DUMMY_SIZE = 16
 
 
 def report_work(operand: jax.Array, multiply_adds: Dimension) -> jax.Array:
@@ -27,6 +27,6 @@ def report_work(operand: jax.Array, multiply_adds: Dimension) -> jax.Array:
     if not jax.export.is_symbolic_dim(multiply_adds) and multiply_adds < _LONG_CALL:
         return operand
     # A product compiles sooner than a sum. Without the barrier it would be folded away.
-    ones = lax.optimization_barrier(np.ones((_BALLAST, _BALLAST), np.int32))
+    ones = lax.optimization_barrier(np.ones((_DUMMY_SIZE, _DUMMY_SIZE), np.int32))
     count = (ones @ ones)[0, 0]
     return jnp.where(count > 0, operand, count.astype(operand.dtype))

@@ -49,8 +49,8 @@ def _sharded_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
     mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
     if mesh is None:
         return list(operands)
-    axes = zip(*(sharding.spec for sharding in shardings), strict=True)
-    spec = jax.P(*(next(filter(None, names), None) for names in axes))
+    names_by_axis = zip(*(sharding.spec for sharding in shardings), strict=True)
+    spec = jax.P(*(next((name for name in names if name), None) for names in names_by_axis))
     common = jax.NamedSharding(mesh, spec)
     alike = all(sharding == common for sharding in shardings)
     return list(operands) if alike else _resharded(list(operands), common)

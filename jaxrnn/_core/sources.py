@@ -32,5 +32,6 @@ def _distance(filename: str) -> int:
     """Returns 0 for the user's own file, 1 for an installed package's, and 2 for JAX's or ours."""
     if filename.startswith(_PLUMBING):
         return 2
-    is_installed = not _INSTALLED.isdisjoint(filename.split(os.sep))
-    return 1 if is_installed else 2 * filename.startswith(_PYTHON)
+    if not _INSTALLED.isdisjoint(filename.split(os.sep)):
+        return 1
+    return 2 if filename.startswith(_PYTHON) else 0  # the standard library counts as JAX does

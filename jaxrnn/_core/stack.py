@@ -42,7 +42,7 @@ class Stack:
     mask: jax.Array | None = None  # bool [T, B]
     resets: jax.Array | None = None  # bool [T, B]
     # Recurrent dropout multiplies `h` by this as it enters `w_hh`. It is shaped like `state[0]`.
-    gains: jax.Array | None = None
+    dropout_scale: jax.Array | None = None
     reverse: bool = static(default=False)
     repeat_on_skip: RepeatOnSkip = static(default=False)
     all_states: bool = static(default=False)  # the state returned then has a T axis before B

@@ -66,7 +66,8 @@ class Sizes(NamedTuple):
 
 
 # A cache of the sizes of layers that have passed `check_layers`, by their shapes and types.
-_passed: dict[tuple[Any, ...], Sizes] = {}
+_sizes_cache: dict[tuple[Any, ...], Sizes] = {}
+_MOST_CACHED = 256
 
 
 def present(weights: Weights) -> dict[str, Any]:
@@ -88,8 +89,8 @@ def check_layers(layers: Any, cell: Cell) -> tuple[Layers, Sizes]:
     leaves = [leaf for layer in layers for weights in layer for leaf in vars(weights).values()]
     types = [(a.shape, a.dtype) if isinstance(a, jax.Array) else type(a) for a in leaves]
     signature = type(cell), len(layers), *types
-    if signature in _passed:
-        return layers, _passed[signature]
+    if signature in _sizes_cache:
+        return layers, _sizes_cache[signature]
 
     has_w_ih = any(weights.w_ih is not None for weights in layers[0])
     checked = tuple(
@@ -101,8 +102,10 @@ def check_layers(layers: Any, cell: Cell) -> tuple[Layers, Sizes]:
         inputs = sizes.directions * sizes.output if n else sizes.input
         for d, weights in enumerate(layer):
             _check_shapes(f"layers[{n}][{d}]", weights, cell, sizes._replace(input=inputs))
-    if len(_passed) < 256 and all(isinstance(leaf, jax.Array | None) for leaf in leaves):
-        _passed[signature] = sizes
+    if len(_sizes_cache) < _MOST_CACHED and all(
+        isinstance(leaf, jax.Array | None) for leaf in leaves
+    ):
+        _sizes_cache[signature] = sizes
     return checked, sizes
 
 

@@ -115,7 +115,7 @@ class Layer:
 
         `next_key` is called only if something will be dropped and the call brings no key.
         """
-        network, x = self._in_its_type(network, x)
+        network, x = self._cast(network, x)
         names = ("dropout", "recurrent_dropout")
         rates = {name: check_rate(name, arguments.pop(name, getattr(self, name))) for name in names}
         if self.num_layers == 1:
@@ -129,7 +129,7 @@ class Layer:
     def step(
         self, network: Network, x: Any, state: Any, arguments: dict[str, Any]
     ) -> tuple[jax.Array, Any]:
-        network, x = self._in_its_type(network, x)
+        network, x = self._cast(network, x)
         return network.step(x, state, **arguments)
 
     def initial_state(self, batch_size: int | None, dtype: Any, param_dtype: Any) -> Any:
@@ -138,7 +138,7 @@ class Layer:
         shapes = self.network(1, lambda _, __, shape, ___: jax.ShapeDtypeStruct(shape, own))
         return shapes.initial_state(batch_size, dtype)
 
-    def _in_its_type(self, network: Network, x: Any) -> tuple[Network, Any]:
+    def _cast(self, network: Network, x: Any) -> tuple[Network, Any]:
         """Returns the network and `x` cast to the layer's `dtype`, if it has one."""
         if self.dtype is None:
             return network, x

@@ -39,6 +39,7 @@ def execute(arguments: Arguments, choice: Choice) -> Results:
 
 
 def _execute(choice: Choice, batch_axes: tuple[str, ...] | None, arguments: Arguments) -> Results:
+    """Runs the call as a stack, and converts the results back to the user's layout and types."""
     stack, sizes = _as_stack(arguments, batch_axes), arguments.sizes
     steps, batch = stack.x.shape[:2]
     if steps == 0 or batch == 0:
@@ -54,7 +55,8 @@ def _execute(choice: Choice, batch_axes: tuple[str, ...] | None, arguments: Argu
     state = tuple(new.astype(old.dtype) for new, old in zip(state, stack.state, strict=True))
     if "B" not in arguments.axes:
         state = tuple(part.squeeze(-2) for part in state)
-    return y.swapaxes(0, 1) if arguments.axes == "BT" else y.squeeze(_absent(arguments)), state
+    y = y.swapaxes(0, 1) if arguments.axes == "BT" else y.squeeze(_absent(arguments))
+    return y, state
 
 
 def _absent(arguments: Arguments) -> tuple[int, ...]:
@@ -77,10 +79,10 @@ def _as_stack(given: Arguments, batch_axes: tuple[str, ...] | None) -> Stack:
         state = tuple(jnp.zeros((*rows, n), given.dtype) for n in sizes.state_widths(given.cell))
     else:
         state = tuple(part if "B" in given.axes else part[:, None] for part in given.state)
-    gains = None
+    dropout_scale = None
     if given.recurrent_dropout is not None:
         ones = jnp.ones(state[0].shape, widened_type(given.dtype))
-        gains = _dropped(ones, given.recurrent_dropout, given.key, 0)
+        dropout_scale = _dropped(ones, given.recurrent_dropout, given.key, 0)
     return Stack(
         layers=given.layers,
         x=x,
@@ -91,7 +93,7 @@ def _as_stack(given: Arguments, batch_axes: tuple[str, ...] | None) -> Stack:
         lengths=None if given.lengths is None else _clamp(given.lengths, steps).reshape(batch),
         mask=None if given.mask is None else time_major(given.mask.astype(bool)),
         resets=None if given.resets is None else time_major(given.resets.astype(bool)),
-        gains=gains,
+        dropout_scale=dropout_scale,
         reverse=given.reverse,
         repeat_on_skip=given.repeat_on_skip,
         all_states=given.all_states,
@@ -115,7 +117,8 @@ def _dropped(array: jax.Array, rate: Any, key: Any, stream: int) -> jax.Array:
     """
     draws = jax.random.uniform(jax.random.fold_in(key, stream), array.shape, jnp.float32)
     rate = float(rate) if isinstance(rate, float) else rate
-    rate = jnp.clip(jnp.asarray(rate, widened_type(array.dtype)), 0, 1 - 2**-24)  # if traced
+    # A traced rate has not been checked, so it is clamped to below 1.
+    rate = jnp.clip(jnp.asarray(rate, widened_type(array.dtype)), 0, 1 - 2**-24)
     kept = (array.astype(rate.dtype) / (1 - rate)).astype(array.dtype)
     return jnp.where(draws >= rate.astype(jnp.float32), kept, 0)
 
@@ -127,8 +130,10 @@ def _run_with_dropout(choice: Choice, stack: Stack, rate: Any, key: Any) -> Resu
         if n:
             y = _dropped(y, rate, key, n)
         passes = operator.itemgetter(slice(n * len(layer), (n + 1) * len(layer)))
-        state, gains = jax.tree.map(passes, (stack.state, stack.gains))
-        one_layer = dataclasses.replace(stack, layers=(layer,), x=y, state=state, gains=gains)
+        state, dropout_scale = jax.tree.map(passes, (stack.state, stack.dropout_scale))
+        one_layer = dataclasses.replace(
+            stack, layers=(layer,), x=y, state=state, dropout_scale=dropout_scale
+        )
         y, state = choice.best.run_network(choice, one_layer)
         states.append(state)
     return y, tuple(jnp.concatenate(parts) for parts in zip(*states, strict=True))

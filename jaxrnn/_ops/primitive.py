@@ -95,13 +95,18 @@ class NamedCall:
             dict(zip(self.linear, operands[count:], strict=True)),
         )
 
-    def on(
+    def with_operands(
         self, primals: Arrays, linear: Arrays, results: Iterable[str]
     ) -> tuple[Self, list[jax.Array]]:
         """Returns a call like this one for other operands and results, and its list of operands."""
-        p, u, r = (tuple(sorted(set(names))) for names in (primals, linear, results))
-        call = dataclasses.replace(self, primals=p, linear=u, results=r)
-        return call, [primals[name] for name in p] + [linear[name] for name in u]
+        call = dataclasses.replace(
+            self,
+            primals=tuple(sorted(primals)),
+            linear=tuple(sorted(linear)),
+            results=tuple(sorted(set(results))),
+        )
+        operands = [primals[name] for name in call.primals] + [linear[name] for name in call.linear]
+        return call, operands
 
     def in_order(self, results: Arrays) -> list[jax.Array]:
         """Returns named results as the list that the primitive gives."""

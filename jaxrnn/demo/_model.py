@@ -12,6 +12,8 @@ _TEMPERATURE = 0.7
 
 
 class Model(NamedTuple):
+    """The parameters of the character model. As a named tuple it is a pytree."""
+
     embedding: jax.Array
     lstm: jaxrnn.LSTM
     read_out: jax.Array

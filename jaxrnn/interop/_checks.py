@@ -22,9 +22,10 @@ def layers_of(name: str, network: Any) -> tuple[Layers, Sizes]:
     if isinstance(network, Network):
         return checked_layers(network)
     is_layer = any(kind.__module__.startswith("jaxrnn.") for kind in type(network).__mro__)
+    advice = "; interop.from_parameters makes one from a layer's parameters" if is_layer else ""
     raise TypeError(
         f"{name} must be a network (jaxrnn.LSTM, GRU or SimpleRNN), got {class_name(network)}"
-        + "; interop.from_parameters makes one from a layer's parameters" * is_layer
+        + advice
     )
 
 

@@ -75,6 +75,8 @@ def _check(name: str, network: Any) -> tuple[Layers, Sizes]:
     layers, sizes = layers_of(name, network)
     cell = cell_of(network)
     lacking = Cudnn().lacking(cell, variants(cell, layers), sizes)
-    if lacking := lacking + ["w_ih=None"] * (layers[0][0].w_ih is None):
+    if layers[0][0].w_ih is None:
+        lacking.append("w_ih=None")
+    if lacking:
         raise ValueError(f"cuDNN has no equivalent of {name}'s {', '.join(lacking)}")
     return layers, sizes

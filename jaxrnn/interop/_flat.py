@@ -20,7 +20,7 @@ _TOGETHER = (("b_ih", "b_hh"), ("w_proj",), ("peepholes",))
 _MATRICES = ("w_ih", "w_hh", "w_proj", "peepholes")
 
 
-class Place(NamedTuple):
+class WeightSlot(NamedTuple):
     """Says where an array belongs in a network. `field` names a field of `Weights`."""
 
     layer: int
@@ -32,7 +32,7 @@ class Place(NamedTuple):
         return f"_l{self.layer}{'_reverse' * self.direction}"
 
 
-def flatten(layers: Layers) -> dict[Place, Any]:
+def flatten(layers: Layers) -> dict[WeightSlot, Any]:
     """Returns every weight, with zeros for the biases and peepholes that only some layers have."""
     fields = _fields(name for layer in layers for weights in layer for name in present(weights))
     arrays = {}
@@ -44,14 +44,14 @@ def flatten(layers: Layers) -> dict[Place, Any]:
                 if array is None and field != "w_ih":
                     shape = (3, columns // 4) if field == "peepholes" else (columns,)
                     array = np.zeros(shape, weights.w_hh.dtype)
-                arrays[Place(n, d, field)] = array
+                arrays[WeightSlot(n, d, field)] = array
     return arrays
 
 
 def assemble(
     argument: str,
-    arrays: Mapping[Place, Any],
-    name_of: Callable[[Place], str],
+    arrays: Mapping[WeightSlot, Any],
+    name_of: Callable[[WeightSlot], str],
     optional: tuple[str, ...] = (),
 ) -> tuple[type[Network], Layers]:
     """Returns the class of network that the shapes imply, and its checked layers.
@@ -59,27 +59,27 @@ def assemble(
     Only the `optional` fields may be absent from some layers. Errors call the source `argument`,
     and each array what `name_of` gives.
     """
-    fields = _fields(place.field for place in arrays)
+    fields = _fields(slot.field for slot in arrays)
 
     def weights(n: int, d: int) -> Weights:
-        places = [Place(n, d, field) for field in fields]
-        for place in places:
-            if place not in arrays and place.field not in optional:
-                advice = "; if that bias is switched off, add zeros" * place.field.startswith("b_")
-                raise ValueError(f"{argument} lacks {name_of(place)}{advice}")
-            array, rank = arrays.get(place), 2 if place.field in _MATRICES else 1
+        slots = [WeightSlot(n, d, field) for field in fields]
+        for slot in slots:
+            if slot not in arrays and slot.field not in optional:
+                advice = "; if that bias is switched off, add zeros" * slot.field.startswith("b_")
+                raise ValueError(f"{argument} lacks {name_of(slot)}{advice}")
+            array, rank = arrays.get(slot), 2 if slot.field in _MATRICES else 1
             if array is not None and array.ndim != rank:
-                raise ValueError(f"{name_of(place)} must have {rank} axes, got {array.ndim}")
-        return Weights(**{place.field: arrays.get(place) for place in places})
+                raise ValueError(f"{name_of(slot)} must have {rank} axes, got {array.ndim}")
+        return Weights(**{slot.field: arrays.get(slot) for slot in slots})
 
-    count = 1 + max(place.layer for place in arrays)
-    directions = 1 + max(place.direction for place in arrays)
+    count = 1 + max(slot.layer for slot in arrays)
+    directions = 1 + max(slot.direction for slot in arrays)
     layers = tuple(tuple(weights(n, d) for d in range(directions)) for n in range(count))
     first = layers[0][0]
     hidden, sums = len(first.w_hh if first.w_proj is None else first.w_proj), first.w_hh.shape[1]
     if not hidden or sums % hidden or sums // hidden not in _CLASSES:
         raise ValueError(
-            f"{name_of(Place(0, 0, 'w_hh'))} must hold 4, 3 or 1 gates of H = {hidden} units, "
+            f"{name_of(WeightSlot(0, 0, 'w_hh'))} must hold 4, 3 or 1 gates of H = {hidden} units, "
             f"got {sums} in all"
         )
     network_class = _CLASSES[sums // hidden]

@@ -273,6 +273,7 @@ def _variables(nested: Any) -> list[Any]:
 
 
 def _warn_of_dropout(parts: list[Any]) -> None:
+    """Warns of each dropout rate in these layers, since a network does not carry it."""
     cells = [cell for part in parts for cell in _cells(part.cell)]
     if rate := max(cell.dropout for cell in cells):
         warn(

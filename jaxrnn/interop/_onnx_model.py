@@ -23,7 +23,7 @@ from jaxrnn.interop._onnx_node import (
     read_attributes,
     read_directions,
 )
-from jaxrnn.interop._onnx_values import Scope, Values, is_stored, walk
+from jaxrnn.interop._onnx_values import Scope, StoredValues, is_stored, walk
 
 _RECURRENT = re.compile("LSTM|GRU|RNN")
 
@@ -51,7 +51,7 @@ def from_onnx(
     check_flag("return_states", return_states)
     ignored = check_ignore(ignore, ("initial_state", "sequence_lens"))
     model = _load(model_or_path)
-    values = Values(model)
+    values = StoredValues(model)
     results: list[Any] = []
     for node, scope in walk(model.graph, {}):
         if not is_standard(node):
@@ -126,7 +126,7 @@ def _load(model: Any) -> Any:
 
 
 def _check_no_stored_state(
-    node: Any, network: Network, names: dict[str, str], scope: Scope, values: Values
+    node: Any, network: Network, names: dict[str, str], scope: Scope, values: StoredValues
 ) -> None:
     """Raises if the model stores an initial state other than zero for this node."""
     advice = "pass ignore=['initial_state'], and give the state to the call"
@@ -145,7 +145,7 @@ def _check_no_stored_state(
 
 
 def _stored_state(
-    node: Any, network: Network, names: dict[str, str], scope: Scope, values: Values
+    node: Any, network: Network, names: dict[str, str], scope: Scope, values: StoredValues
 ) -> Any:
     """Returns the initial state that the model stores for a node, as a network's call takes it.
 
@@ -199,11 +199,11 @@ def _as_one_network(node: Any, directions: list[Direction]) -> Network:
     if directions[0].input_forget:
         if getattr(first, "gate_activation", None) != "sigmoid":
             raise refuse("input_forget with gates that are not sigmoids")
-        layer = list(map(_forget_what_is_input, layer))
+        layer = list(map(_couple_forget_gate, layer))
     return dataclasses.replace(first, layers=(tuple(layer),))
 
 
-def _forget_what_is_input(weights: Any) -> Any:
+def _couple_forget_gate(weights: Any) -> Any:
     """Returns the weights for ONNX's `input_forget`, with the forget gate's set to minus i's.
 
     That gives f = σ(-i) = 1 - σ(i).

@@ -96,7 +96,7 @@ def read_directions(node: Any, arrays: dict[str, Any]) -> list[Direction]:
         weights = Weights(
             reordered(w["W"][d]).T, reordered(w["R"][d]).T, *biases, peepholes=peepholes
         )
-        own = activations[d * len(defaults) :][: len(defaults)]
+        own = activations[d * len(defaults) : (d + 1) * len(defaults)]
         options: dict[str, Any] = {"reverse": reverses[d], "gate_clip": attributes.get("clip")}
         names = ("activation",) if network_class is SimpleRNN else ("gate_activation", "activation")
         options |= dict(zip(names, own, strict=False))
@@ -119,7 +119,7 @@ def _checked_weights(
     w = {
         name: as_float_array(f"{name} of {describe(node)}", array) for name, array in given.items()
     }
-    inputs, units = ((0, *w[name].shape)[-1] for name in "WR")
+    inputs, units = (w[name].shape[-1] if w[name].shape else 0 for name in "WR")
     hidden = units if hidden is None else hidden
     shapes = {
         "W": (gates * hidden, inputs),

@@ -86,7 +86,7 @@ def is_stored(name: str, scope: Scope) -> bool:
     return True
 
 
-class Values:
+class StoredValues:
     """Evaluates a model's stored values, with each operator as the model's own opset defines it."""
 
     def __init__(self, model: Any) -> None:

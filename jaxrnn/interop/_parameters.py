@@ -19,7 +19,7 @@ from jaxrnn._network.networks import (
     checked_layers,
 )
 from jaxrnn.interop._checks import check_ignore, class_name, layers_of
-from jaxrnn.interop._flat import Place, assemble, flatten, nested
+from jaxrnn.interop._flat import WeightSlot, assemble, flatten, nested
 
 _FIELDS = "|".join(field.name for field in dataclasses.fields(Weights))
 _NAME = re.compile(rf"({_FIELDS})_l(0|[1-9]\d*)(_reverse)?")
@@ -56,7 +56,7 @@ def to_parameters(rnn: Network, *, ignore: Iterable[str] = ()) -> dict[str, Any]
             f"rnn has {options}, but parameters hold no options: give the same to the layer, "
             f"and pass ignore={list(changed)}"
         )
-    return jax.tree.map(jnp.array, {_name(place): a for place, a in flatten(layers).items()})
+    return jax.tree.map(jnp.array, {_name(slot): a for slot, a in flatten(layers).items()})
 
 
 def from_parameters(parameters: Mapping[str, Any], **options: Any) -> Network:
@@ -82,9 +82,9 @@ def from_parameters(parameters: Mapping[str, Any], **options: Any) -> Network:
     for key, value in parameters.items():
         match = _NAME.fullmatch(key)
         assert match is not None
-        place = Place(int(match[2]), int(bool(match[3])), match[1])
-        is_absent = value is None and (place.layer, place.field) == (0, "w_ih")
-        arrays[place] = None if is_absent else jnp.array(as_float_array(key, _unboxed(value)))
+        slot = WeightSlot(int(match[2]), int(bool(match[3])), match[1])
+        is_absent = value is None and (slot.layer, slot.field) == (0, "w_ih")
+        arrays[slot] = None if is_absent else jnp.array(as_float_array(key, _unboxed(value)))
     network_class, layers = assemble("parameters", arrays, _name)
     if network_class is SimpleRNN and "activation" not in options:
         raise ValueError(
@@ -108,8 +108,8 @@ def _changed_options(rnn: Network) -> dict[str, Any]:
     return {name: value for name, value in options.items() if differs(name, value)}
 
 
-def _name(place: Place) -> str:
-    return place.field + place.suffix
+def _name(slot: WeightSlot) -> str:
+    return slot.field + slot.suffix
 
 
 def _unboxed(value: Any) -> Any:

@@ -11,7 +11,7 @@ from jaxrnn._core.weights import variants
 from jaxrnn._network.networks import Network, SimpleRNN, cell_of, checked_layers
 from jaxrnn.interop._checks import class_name, layers_of
 from jaxrnn.interop._flat import flatten
-from jaxrnn.interop._torch_module import Reading, read_module
+from jaxrnn.interop._torch_module import ModuleContents, read_module
 from jaxrnn.interop._torch_names import NAMES, read, select
 
 
@@ -43,9 +43,9 @@ def from_torch(source: Any, *, prefix: str = "", **options: Any) -> Network:
     if prefix and not prefix.endswith((".", "_", "/")):
         prefix += "."
     if isinstance(source, Mapping):
-        reading = Reading(select(source, prefix))
+        contents = ModuleContents(select(source, prefix))
     elif hasattr(source, "state_dict"):
-        reading = read_module(source, prefix)
+        contents = read_module(source, prefix)
     elif isinstance(source, str | os.PathLike):
         raise TypeError(
             f"source must be a module or a mapping, got the path {os.fspath(source)!r}. Load the "
@@ -57,15 +57,15 @@ def from_torch(source: Any, *, prefix: str = "", **options: Any) -> Network:
     else:
         raise TypeError(f"source must be a module or a mapping, got {class_name(source)}")
 
-    network_class, layers = read(reading.tensors, prefix, reading.optional)
+    network_class, layers = read(contents.tensors, prefix, contents.optional)
     if network_class is SimpleRNN and "activation" not in options:
-        if reading.activation is None:
+        if contents.activation is None:
             raise ValueError(
                 f"source, a {class_name(source)}, does not tell whether its nonlinearity is tanh "
                 "or ReLU: pass activation='tanh' or 'relu'"
             )
-        options["activation"] = reading.activation
-    network = network_class(layers, **{"reverse": reading.reverse, **options})
+        options["activation"] = contents.activation
+    network = network_class(layers, **{"reverse": contents.reverse, **options})
     checked_layers(network)
     return network
 
@@ -85,13 +85,15 @@ def to_torch(rnn: Network) -> dict[str, np.ndarray]:
     cell = cell_of(rnn)
     lacking = [] if cell.name in ("lstm", "gru", "tanh", "relu") else [f"{cell.name} cell"]
     lacking += [name for name in variants(cell, layers) if name != "w_proj"]
-    lacking += ["reverse"] * bool(rnn.reverse)
-    lacking += ["w_ih=None"] * any(weights.w_ih is None for weights in layers[0])
+    if rnn.reverse:
+        lacking.append("reverse")
+    if any(weights.w_ih is None for weights in layers[0]):
+        lacking.append("w_ih=None")
     if lacking:
         raise ValueError(f"PyTorch has no equivalent of this network's {', '.join(lacking)}")
     return {
-        NAMES[place.field] + place.suffix: _as_pytorch_stores_it(array)
-        for place, array in flatten(layers).items()
+        NAMES[slot.field] + slot.suffix: _as_pytorch_stores_it(array)
+        for slot, array in flatten(layers).items()
     }
 
 

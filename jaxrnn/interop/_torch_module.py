@@ -26,7 +26,7 @@ _PLUMBING = re.compile(
 )
 
 
-class Reading(NamedTuple):
+class ModuleContents(NamedTuple):
     """What was read from a module: its tensors, and the options that they do not tell.
 
     `activation` is that of a simple RNN, or None if the module does not tell.
@@ -38,7 +38,7 @@ class Reading(NamedTuple):
     optional: tuple[str, ...] = ()  # the weights that may be absent alone
 
 
-def read_module(root: Any, prefix: str) -> Reading:
+def read_module(root: Any, prefix: str) -> ModuleContents:
     """Returns the tensors and options of the submodule that the prefix names.
 
     It may be an ordinary module, a scripted, traced or exported one, or a container of parameters.
@@ -57,18 +57,18 @@ def read_module(root: Any, prefix: str) -> Reading:
         return read_module(root, prefix + "cell.")._replace(reverse=bool(module.is_reverse))
     tensors = select(root.state_dict(), prefix)
     if _is_script(module):
-        return Reading(tensors, _of_script(module))
+        return ModuleContents(tensors, _of_script(module))
     if _owner(module, "forward") == _TORCH:
         return _of_torch(module, tensors)
     if _owner(module, "forward") == _PADDLE:
-        return Reading(tensors, _of_paddle(module))
+        return ModuleContents(tensors, _of_paddle(module))
     if _owner(root, "forward").startswith("torch.fx.") and (steps := _steps(root, ".".join(path))):
-        return Reading(tensors, _of_export(steps, ".".join(path)))
+        return ModuleContents(tensors, _of_export(steps, ".".join(path)))
     if _owner(module, "forward") not in ("", "torch.nn.modules.module", "paddle.nn.layer.layers"):
         raise _refusal(class_name(module), "has its own forward")
     # A mere container of parameters.
     told = (getattr(module, name, None) for name in ("nonlinearity", "activation"))
-    return Reading(tensors, next((name for name in told if isinstance(name, str)), None))
+    return ModuleContents(tensors, next((name for name in told if isinstance(name, str)), None))
 
 
 def _owner(module: Any, method: str) -> str:
@@ -139,7 +139,7 @@ def _check_hooks(module: Any) -> None:
         raise _refusal(class_name(module), "has a forward hook")
 
 
-def _of_torch(module: Any, tensors: dict[str, Any]) -> Reading:
+def _of_torch(module: Any, tensors: dict[str, Any]) -> ModuleContents:
     """Reads the attributes that PyTorch's `forward` reads, whatever the state dict lists."""
     _check_code(module)
     names = ["weight_ih", "weight_hh"]
@@ -151,8 +151,11 @@ def _of_torch(module: Any, tensors: dict[str, Any]) -> Reading:
     elif odd := [k for k in _SETTINGS if not isinstance(getattr(module, k, None), Integral)]:
         raise ValueError(f"source's {odd[0]} must be an integer or a bool, as PyTorch sets it")
     else:
-        names += ["bias_ih", "bias_hh"] * bool(module.bias) + ["weight_hr"] * bool(module.proj_size)
-        tails = ("", "_reverse")[: 1 + bool(module.bidirectional)]
+        if module.bias:
+            names += ["bias_ih", "bias_hh"]
+        if module.proj_size:
+            names.append("weight_hr")
+        tails = ("", "_reverse") if module.bidirectional else ("",)
         names = [f"{k}_l{n}{t}" for n in range(module.num_layers) for t in tails for k in names]
     if missing := [name for name in names if getattr(module, name, None) is None]:
         raise ValueError(f"source's {class_name(module)} lacks {', '.join(missing)}")
@@ -162,7 +165,7 @@ def _of_torch(module: Any, tensors: dict[str, Any]) -> Reading:
     if unread:
         raise unknown_tensors(unread)
     read = {name: getattr(module, name) for name in names}
-    return Reading(read, _torch_activation(module, is_cell), optional=("b_ih", "b_hh"))
+    return ModuleContents(read, _torch_activation(module, is_cell), optional=("b_ih", "b_hh"))
 
 
 def _torch_activation(module: Any, is_cell: bool) -> str | None:

@@ -11,7 +11,7 @@ from jaxrnn._core.arrays import as_float_array
 from jaxrnn._core.weights import Layers
 from jaxrnn._network.networks import Network
 from jaxrnn.interop._checks import refusing
-from jaxrnn.interop._flat import Place, assemble, nested
+from jaxrnn.interop._flat import WeightSlot, assemble, nested
 
 NAMES = {
     "w_ih": "weight_ih",
@@ -91,24 +91,26 @@ def read(
     pattern = _IN_PADDLE_CELL if in_cells else PARAMETER
     if unknown := [prefix + name for name in arrays if not pattern.fullmatch(name)]:
         raise unknown_tensors(unknown)
-    names: dict[Place, str] = {}
+    names: dict[WeightSlot, str] = {}
     for match in filter(None, map(pattern.fullmatch, arrays)):
-        place = Place(int(match["layer"] or 0), int(bool(match["back"])), _FIELDS[match["name"]])
-        if names.setdefault(place, match[0]) != match[0]:
-            raise ValueError(f"source has both {prefix}{names[place]} and {prefix}{match[0]}")
+        slot = WeightSlot(
+            int(match["layer"] or 0), int(bool(match["back"])), _FIELDS[match["name"]]
+        )
+        if names.setdefault(slot, match[0]) != match[0]:
+            raise ValueError(f"source has both {prefix}{names[slot]} and {prefix}{match[0]}")
 
-    def name_of(place: Place) -> str:
-        if place in names:
-            return prefix + names[place]
+    def name_of(slot: WeightSlot) -> str:
+        if slot in names:
+            return prefix + names[slot]
         if in_cells:
-            name = _PADDLE_PROJECTION if place.field == "w_proj" else NAMES[place.field]
-            return f"{name} in the {'backward ' * place.direction}cell of layer {place.layer}"
+            name = _PADDLE_PROJECTION if slot.field == "w_proj" else NAMES[slot.field]
+            return f"{name} in the {'backward ' * slot.direction}cell of layer {slot.layer}"
         is_cell = all(name in _FIELDS for name in arrays)
-        return prefix + NAMES[place.field] + ("" if is_cell else place.suffix)
+        return prefix + NAMES[slot.field] + ("" if is_cell else slot.suffix)
 
     placed = {
-        place: jnp.asarray(arrays[name] if _PADDLE_PROJECTION in name else arrays[name].T)
-        for place, name in names.items()
+        slot: jnp.asarray(arrays[name] if _PADDLE_PROJECTION in name else arrays[name].T)
+        for slot, name in names.items()
     }
     return assemble("source", placed, name_of, optional)
 

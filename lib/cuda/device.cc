@@ -19,11 +19,11 @@ ffi::Error DescribeGpu(const Driver& driver, int device, Gpu& gpu) {
   return ffi::Error::Success();
 }
 
-Device::~Device() {
+DeviceContext::~DeviceContext() {
   if (context_ != nullptr) driver().cuCtxPopCurrent_v2(&context_);
 }
 
-ffi::Error Device::Open() {
+ffi::Error DeviceContext::Open() {
   if (ffi::Error error = LoadApi(api_); error.failure()) {
     return {ffi::ErrorCode::kFailedPrecondition,
             "jaxrnn: a CUDA kernel cannot run: " + error.message()};
@@ -35,13 +35,13 @@ ffi::Error Device::Open() {
   return ffi::Error::Success();
 }
 
-ffi::Error Device::Describe(Gpu& gpu) const {
+ffi::Error DeviceContext::Describe(Gpu& gpu) const {
   int device = 0;
   JAXRNN_CALL(driver(), cuCtxGetDevice, &device);
   return DescribeGpu(driver(), device, gpu);
 }
 
-ffi::Error Device::Load(const std::string& program, Function& function) const {
+ffi::Error DeviceContext::Load(const std::string& program, Function& function) const {
   // Leaked, since XLA's threads may outlive static destructors.
   static auto& images = *new Once<std::pair<int, std::string>, Compiled>;
   static auto& functions = *new Once<std::pair<Context, std::string>, Function>;

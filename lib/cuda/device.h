@@ -13,12 +13,12 @@ namespace jaxrnn::cuda {
 ffi::Error DescribeGpu(const Driver& driver, int device, Gpu& gpu);
 
 // Keeps a stream's context current from `Open` until it is destroyed.
-class Device {
+class DeviceContext {
  public:
-  explicit Device(Stream stream) : stream_(stream) {}
-  ~Device();
-  Device(const Device&) = delete;
-  Device& operator=(const Device&) = delete;
+  explicit DeviceContext(Stream stream) : stream_(stream) {}
+  ~DeviceContext();
+  DeviceContext(const DeviceContext&) = delete;
+  DeviceContext& operator=(const DeviceContext&) = delete;
 
   // Makes the stream's context current. Must succeed before anything else is used.
   ffi::Error Open();

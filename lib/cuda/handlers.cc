@@ -11,15 +11,15 @@ namespace {
 // Each handler serves XLA's initialize stage and its execute stage. Both see the buffers' shapes
 // and a stream, but only in the second do the buffers hold anything. The first compiles and loads
 // the kernel, so that the second has only to launch it.
-using Stage = ffi::ExecutionStage;
+using ffi::ExecutionStage;
 using OnStream = ffi::PlatformStream<Stream>;
 
 // Checks a sweep's buffers and loads its kernel. In the execute stage it also launches it.
-template <Kind kind, Stage stage>
+template <Kind kind, ExecutionStage stage>
 ffi::Error Sweep(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                  std::string_view operands, std::string_view results, std::string_view cell,
                  std::string_view format, bool reverse, ffi::ScratchAllocator scratch) {
-  if (stage == Stage::kInitialize) main_stream = stream;
+  if (stage == ExecutionStage::kInitialize) main_stream = stream;
   Variant variant{};
   Arguments arguments{};
   variant.kind = kind;
@@ -27,15 +27,15 @@ ffi::Error Sweep(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets
   JAXRNN_TRY(ParseVariant(cell, format, variant));
   JAXRNN_TRY(ReadSweepCall(args, rets, operands, results, variant, arguments));
   if (arguments.groups == 0 || arguments.batch == 0) return ffi::Error::Success();
-  Device device(stream);
+  DeviceContext device(stream);
   JAXRNN_TRY(device.Open());
   const SweepKernel* kernel = nullptr;
   JAXRNN_TRY(LoadSweep(device, variant, arguments.groups, arguments.batch, kernel));
-  if (stage == Stage::kInitialize) return ffi::Error::Success();
+  if (stage == ExecutionStage::kInitialize) return ffi::Error::Success();
   return LaunchSweep(device, scratch, *kernel, arguments);
 }
 
-template <Kind kind, Stage stage>
+template <Kind kind, ExecutionStage stage>
 XLA_FFI_Error* SweepEntry(XLA_FFI_CallFrame* frame) {
   static auto* const handler = BindNamedBuffers<OnStream, stage>()
                                    .template Attr<std::string_view>("cell")
@@ -48,9 +48,9 @@ XLA_FFI_Error* SweepEntry(XLA_FFI_CallFrame* frame) {
 }
 
 // Checks a single step's buffers and loads its kernel. In the execute stage it also launches it.
-template <Cell cell, bool linear, Stage stage>
-ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                std::string_view operands, std::string_view results) {
+template <Cell cell, bool linear, ExecutionStage stage>
+ffi::Error SingleStep(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                      std::string_view operands, std::string_view results) {
   const auto step = ReadStepBuffers(cell, linear, args, rets, operands, results);
   if (step.has_error()) return step.error();
   if (step->type == ffi::F64) return Invalid("z must not be float64 on a GPU");
@@ -64,35 +64,37 @@ ffi::Error Step(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
   const Format format = step->type == ffi::BF16  ? Format::kBf16
                         : step->type == ffi::F16 ? Format::kF16
                                                  : Format::kF32;
-  Device device(stream);
+  DeviceContext device(stream);
   JAXRNN_TRY(device.Open());
   Function kernel = nullptr;
   JAXRNN_TRY(LoadStep(device, cell, linear, format, kernel));
-  if (stage == Stage::kInitialize) return ffi::Error::Success();
+  if (stage == ExecutionStage::kInitialize) return ffi::Error::Success();
   return LaunchStep(
       device, kernel,
       {by_name(step->residuals, step->cotangents), by_name(step->inputs, step->inputs),
        by_name(step->results, step->results), step->rows, step->hidden});
 }
 
-template <Cell cell, bool linear, Stage stage>
+template <Cell cell, bool linear, ExecutionStage stage>
 XLA_FFI_Error* StepEntry(XLA_FFI_CallFrame* frame) {
   static auto* const handler =
-      BindNamedBuffers<OnStream, stage>().To(&Step<cell, linear, stage>).release();
+      BindNamedBuffers<OnStream, stage>().To(&SingleStep<cell, linear, stage>).release();
   return handler->Call(frame);
 }
 
 template <Kind kind>
 Registration SweepTarget() {
-  return {Concat("jaxrnn_cuda_", kKindNames[int(kind)], "_v1"), SweepEntry<kind, Stage::kExecute>,
-          SweepEntry<kind, Stage::kInitialize>};
+  return {Concat("jaxrnn_cuda_", kKindNames[int(kind)], "_v1"),
+          SweepEntry<kind, ExecutionStage::kExecute>,
+          SweepEntry<kind, ExecutionStage::kInitialize>};
 }
 
 template <Cell cell, bool linear>
 Registration StepTarget() {
   return {
       Concat("jaxrnn_cuda_", TraitsOf(cell).name, linear ? "_step_linear_v1" : "_step_forward_v1"),
-      StepEntry<cell, linear, Stage::kExecute>, StepEntry<cell, linear, Stage::kInitialize>};
+      StepEntry<cell, linear, ExecutionStage::kExecute>,
+      StepEntry<cell, linear, ExecutionStage::kInitialize>};
 }
 
 // Succeeds if the GPU has a launch plan for each of the cell's three sweeps.

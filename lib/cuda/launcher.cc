@@ -30,8 +30,8 @@ LaunchConfig Configure(const Plan& plan, int teams, Stream stream, LaunchAttribu
 
 // Asks the driver how many teams can run at once. The answer is exact for the function's own number
 // of tiles. The kernel for another number may take other registers.
-ffi::Error MeasureCapacity(const Device& device, const Gpu& gpu, Plan plan, Function function,
-                           Capacity& capacity) {
+ffi::Error MeasureCapacity(const DeviceContext& device, const Gpu& gpu, Plan plan,
+                           Function function, Capacity& capacity) {
   const Driver& driver = device.driver();
   const Layout layout(plan);
   const bool is_cluster = plan.route == Route::kCluster;
@@ -59,8 +59,8 @@ ffi::Error MeasureCapacity(const Device& device, const Gpu& gpu, Plan plan, Func
 }
 
 // Compiles and loads the kernel for the first plan of which the GPU can run at least one team.
-ffi::Error FindKernel(const Device& device, const Variant& variant, Index groups, Index batch,
-                      const std::string& only, SweepKernel& kernel) {
+ffi::Error FindKernel(const DeviceContext& device, const Variant& variant, Index groups,
+                      Index batch, const std::string& only, SweepKernel& kernel) {
   Gpu gpu;
   JAXRNN_TRY(device.Describe(gpu));
   for (Plan plan : Plans(variant, gpu, only)) {
@@ -79,7 +79,7 @@ ffi::Error FindKernel(const Device& device, const Variant& variant, Index groups
   return {ffi::ErrorCode::kUnimplemented, "jaxrnn: " + WhyNoPlan(variant, gpu, only)};
 }
 
-ffi::Error Launch(const Device& device, const LaunchConfig& config, Function function,
+ffi::Error Launch(const DeviceContext& device, const LaunchConfig& config, Function function,
                   void* arguments) {
   launch_count.fetch_add(1, std::memory_order_relaxed);
   return JAXRNN_CHECKED(device.driver(), cuLaunchKernelEx, &config, function, &arguments, nullptr);
@@ -94,7 +94,7 @@ std::string NamedPlan() {
   return name ? name : "";
 }
 
-ffi::Error LoadSweep(const Device& device, const Variant& v, Index groups, Index batch,
+ffi::Error LoadSweep(const DeviceContext& device, const Variant& v, Index groups, Index batch,
                      const SweepKernel*& kernel) {
   using Key = std::tuple<Context, Cell, Kind, Format, int, unsigned, Index, Index, std::string>;
   static auto& kernels = *new Once<Key, SweepKernel>;
@@ -105,7 +105,7 @@ ffi::Error LoadSweep(const Device& device, const Variant& v, Index groups, Index
       kernel);
 }
 
-ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& allocator,
+ffi::Error LaunchSweep(const DeviceContext& device, ffi::ScratchAllocator& allocator,
                        const SweepKernel& kernel, Arguments arguments) {
   const Plan& plan = kernel.plan;
   const size_t bytes = size_t{2} * kernel.teams * plan.tiles * Layout(plan).mailbox * kPacketBytes;
@@ -122,14 +122,15 @@ ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& allocator,
   return scratch.Release(device.driver(), launch());
 }
 
-ffi::Error LoadStep(const Device& device, Cell cell, bool linear, Format format, Function& kernel) {
+ffi::Error LoadStep(const DeviceContext& device, Cell cell, bool linear, Format format,
+                    Function& kernel) {
   if (const std::string reason = WhyNoKernels(cell); !reason.empty()) {
     return {ffi::ErrorCode::kUnimplemented, "jaxrnn: " + reason};
   }
   return device.Load(StepProgram(cell, linear, format), kernel);
 }
 
-ffi::Error LaunchStep(const Device& device, Function kernel, StepArguments arguments) {
+ffi::Error LaunchStep(const DeviceContext& device, Function kernel, StepArguments arguments) {
   constexpr Index kMaxBlocks = 1 << 20;  // beyond which each thread takes several units
   const unsigned blocks =
       std::min(kMaxBlocks, CeilDiv<Index>(arguments.rows * arguments.hidden, kThreads));

@@ -27,12 +27,13 @@ struct SweepKernel {
 
 // Finds the kernel for a call, and compiles it at its first use. The call must have at least one
 // group and one row.
-ffi::Error LoadSweep(const Device& device, const Variant& variant, Index groups, Index batch,
+ffi::Error LoadSweep(const DeviceContext& device, const Variant& variant, Index groups, Index batch,
                      const SweepKernel*& kernel);
-ffi::Error LaunchSweep(const Device& device, ffi::ScratchAllocator& allocator,
+ffi::Error LaunchSweep(const DeviceContext& device, ffi::ScratchAllocator& allocator,
                        const SweepKernel& kernel, Arguments arguments);
 
-ffi::Error LoadStep(const Device& device, Cell cell, bool linear, Format format, Function& kernel);
-ffi::Error LaunchStep(const Device& device, Function kernel, StepArguments arguments);
+ffi::Error LoadStep(const DeviceContext& device, Cell cell, bool linear, Format format,
+                    Function& kernel);
+ffi::Error LaunchStep(const DeviceContext& device, Function kernel, StepArguments arguments);
 
 }  // namespace jaxrnn::cuda

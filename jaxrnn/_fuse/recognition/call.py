@@ -22,7 +22,7 @@ from jaxrnn._core.weights import Weights
 from jaxrnn._fuse.recognition.polynomial import Mismatch, Product, leaves
 from jaxrnn._fuse.recognition.recurrence import Recurrence
 from jaxrnn._fuse.recognition.views import UNITS, View
-from jaxrnn._fuse.recognition.weights import Builder
+from jaxrnn._fuse.recognition.weights import WeightBuilder
 from jaxrnn._ops.loop import fission, graph, normalising
 from jaxrnn._ops.loop.body import Loop, Part, delayed, last_step
 from jaxrnn._ops.loop.graph import Value
@@ -54,11 +54,13 @@ class NetworkCall:
     @functools.cached_property
     def _needs(self) -> list[Value]:
         """The values that the network reads, apart from its first states."""
-        formula, serial = self.recurrence.formula, self.recurrence.step.serial
+        formula, state_dependent = self.recurrence.formula, self.recurrence.step.state_dependent
         views = [flag for case in self.recurrence.cases for flag in case.flags]
         for atom in (atom for gate in formula.from_h + formula.from_x for atom in gate.linear()):
             views += atom[:2] if isinstance(atom, Product) else filter(None, leaves(atom))
-        return list(dict.fromkeys(view.value for view in views if view.value not in serial))
+        return list(
+            dict.fromkeys(view.value for view in views if view.value not in state_dependent)
+        )
 
     @functools.cached_property
     def _supplies(self) -> dict[Value, tuple[View, str, int]]:
@@ -99,11 +101,12 @@ class NetworkCall:
         own, reverse, states = self.recurrence, self.loop.reverse, self.recurrence.formula.states
         rows, supplies = sorted(states[0].rows), [self._supplies[v] for v in core.outputs]
         labels: list[int | str] = [*rows, UNITS]
-        builder = Builder(own, arrays, rows, gains_from_16_bits=self.platform != "cpu")
+        builder = WeightBuilder(own, arrays, rows, is_faster_in_16_bits=self.platform != "cpu")
         first = [view.read(arrays[view.value], labels) for view in states]
         if any(part.dtype != builder.dtype for part in first):
             first = [part.astype(widened_type(builder.dtype)) for part in first]
-        steps, (weights, x) = (self.loop.length, *first[0].shape[1:-1]), builder.weights_and_input()
+        weights, x = builder.weights_and_input()
+        steps = (self.loop.length, *first[0].shape[1:-1])  # [T, *rows]
         x = jnp.broadcast_to(x, (*steps, x.shape[-1]))
 
         def holds(flag: View, setting: bool) -> jax.Array:
@@ -113,14 +116,17 @@ class NetworkCall:
 
         def where(effect: str) -> jax.Array | None:
             """Returns the steps and rows that have this effect, or None if none can have."""
-            cases = [case.flags for case in own.cases if getattr(case, effect)]
-            found = [functools.reduce(operator.and_, map(holds, c, c.values())) for c in cases]
+            settings = [case.flags for case in own.cases if getattr(case, effect)]
+            found = [
+                functools.reduce(operator.and_, (holds(*pair) for pair in setting.items()))
+                for setting in settings
+            ]
             return functools.reduce(operator.or_, found) if found else None
 
         resets, skips, clears = where("resets"), where("skips"), where("clears")
         # A network resets only before a step, so zeroing after one step becomes a reset of the
         # next.
-        zeroed = clears if clears is None or skips is None else _until_real(clears, skips)
+        zeroed = clears if clears is None or skips is None else _zeroed_steps(clears, skips)
         if zeroed is not None:
             later = delayed(jnp.zeros_like(zeroed[:1]), zeroed, reverse)
             resets = later if resets is None else resets | later
@@ -129,8 +135,10 @@ class NetworkCall:
             seeds = [_zero_where(last_step(resets, False), part) for part in first]
             resets = delayed(jnp.zeros_like(resets[:1]), resets, False)
 
-        # `y` serves for h, except at skipped steps.
-        all_states = any(part or (skips is not None and at != "new") for _, at, part in supplies)
+        # `y` serves for h, except at skipped steps. Anything else takes the states of all steps.
+        needs_c = any(part == 1 for _, _, part in supplies)
+        needs_carried = any(moment != "new" for _, moment, _ in supplies)
+        all_states = needs_c or (skips is not None and needs_carried)
         call = functools.partial(self._call, weights, all_states or own.shows_nan)
         for _ in rows[1:]:  # a network has one axis of rows
             call = jax.vmap(call, 1, 1)
@@ -142,10 +150,11 @@ class NetworkCall:
         # it, so it is put back.
         if own.passes_nan:
             found = delayed(_has_nan(*first), _has_nan(new[0]), reverse)
-            found |= False if skips is None else _has_nan(x)
-            spoilt = lax.cummax(found.astype(jnp.int8), reverse=reverse) > 0
-            new, carried = _with_nan(spoilt, new), _with_nan(spoilt, carried)
-            last = _with_nan(last_step(spoilt, reverse), last)
+            if skips is not None:
+                found |= _has_nan(x)
+            is_nan = lax.cummax(found.astype(jnp.int8), reverse=reverse) > 0
+            new, carried = _with_nan(is_nan, new), _with_nan(is_nan, carried)
+            last = _with_nan(last_step(is_nan, reverse), last)
         elif own.shows_nan and skips is not None:
             new = _with_nan(skips & _has_nan(x, *new), new)
         finals = {v.value: v.write(part, labels)[0] for v, part in zip(states, last, strict=True)}
@@ -181,7 +190,7 @@ def _zero_where(flags: jax.Array | None, array: jax.Array) -> jax.Array:
     return array if flags is None else jnp.where(flags, 0, array)
 
 
-def _until_real(clears: jax.Array, skips: jax.Array) -> jax.Array:
+def _zeroed_steps(clears: jax.Array, skips: jax.Array) -> jax.Array:
     """Returns where the state is zero: at each clearing step, and the skipped steps after it."""
     steps = lax.broadcasted_iota(jnp.uint32, clears.shape, 0)
     # The step number orders the codes, and the low bit carries the flag along.

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrnn._fuse.recognition.polynomial import Applied, Mismatch, Polynomial, Product, leaves
-from jaxrnn._fuse.recognition.reader import Core
+from jaxrnn._fuse.recognition.reader import StepGraph
 from jaxrnn._fuse.recognition.views import View
 from jaxrnn._network.networks import GRU, LSTM, Network, SimpleRNN
 
@@ -29,13 +29,13 @@ class Formula:
     from_x: tuple[Polynomial, ...]  # all the rest
 
 
-def is_bias(atom: Any, step: Core) -> bool:
+def is_bias(atom: Any, step: StepGraph) -> bool:
     """Returns whether an atom, or the None of a constant, is the same for all steps and rows."""
     views = filter(None, leaves(atom))
     return all(isinstance(v, View) and v.value not in step.varying and not v.rows for v in views)
 
 
-def match(new: Mapping[View, Polynomial], step: Core) -> Formula:
+def match(new: Mapping[View, Polynomial], step: StepGraph) -> Formula:
     """Returns the standard cell that takes each state to its `new` value, or raises `Mismatch`."""
     if len(new) == 2:
         # An LSTM's new h has one term, and its new c has two.
@@ -65,7 +65,7 @@ def _lstm_gates(c: View, new_h: Polynomial, new_c: Polynomial) -> list[Polynomia
     return [gate.argument for gate in (i, f, g, o)]
 
 
-def _gru(h: View, new_h: Polynomial, step: Core) -> Formula:
+def _gru(h: View, new_h: Polynomial, step: StepGraph) -> Formula:
     """Returns the GRU's formula, if `h' = (1 - z)*n + z*h` with `n = tanh(outer + r*inner)`."""
     z, n = _only(new_h.applied("logistic")), _only(new_h.applied("tanh"))
     r = _only(n.argument.applied("logistic"))
@@ -88,7 +88,9 @@ def _products(gate: Polynomial, h: View) -> Polynomial:
     return Polynomial((frozenset([a]), x) for a, x in products if a.factor == (h, h.width))
 
 
-def _formula(network: Any, activation: str, states: Any, gates: list[Any], step: Core) -> Formula:
+def _formula(
+    network: Any, activation: str, states: Any, gates: list[Any], step: StepGraph
+) -> Formula:
     """Returns the formula with each pre-activation split into its products of h and the rest.
 
     Raises `Mismatch` if the rest depends on the state in any other way.
@@ -97,7 +99,9 @@ def _formula(network: Any, activation: str, states: Any, gates: list[Any], step:
     from_x = tuple(gate - recurrent for gate, recurrent in zip(gates, from_h, strict=True))
     for atom in (atom for gate in from_x for atom in gate.linear()):
         view = atom.source if isinstance(atom, Product) else atom
-        if isinstance(view, Applied) or (isinstance(view, View) and view.value in step.serial):
+        if isinstance(view, Applied) or (
+            isinstance(view, View) and view.value in step.state_dependent
+        ):
             raise Mismatch
     # A network would work out a shared gate twice, as in an MGU, and multiply by zeros for one that
     # does not see h.

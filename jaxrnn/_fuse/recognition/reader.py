@@ -32,11 +32,11 @@ class Undecided(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Core:
+class StepGraph:
     """The facts about a loop's step that all readings of one cell's states share."""
 
     producers: Mapping[Value, Op]
-    serial: set[Value]  # the cell's states, and all that depends on them
+    state_dependent: set[Value]  # the cell's states, and all that depends on them
     varying: set[Value]  # the values that may change from step to step
     dtype: Any  # the type of the recurrent products' factors
     precision: Any
@@ -59,7 +59,7 @@ class Core:
         if op is None or op.name != "convert_element_type":
             return view
         source, result = op.inputs[0], view.value
-        is_input = result in self.varying and result not in self.serial
+        is_input = result in self.varying and result not in self.state_dependent
         rounds_input = is_input and result.dtype == self.dtype
         if rounds_input or not (source.dtype in self.types and result.dtype in self.types):
             return view
@@ -73,7 +73,7 @@ class Reader:
     number, a sum or an input's product. With `from_zero`, the old state reads as zero.
     """
 
-    def __init__(self, step: Core, flags: Flags, *, from_zero: bool = False) -> None:
+    def __init__(self, step: StepGraph, flags: Flags, *, from_zero: bool = False) -> None:
         self.step, self.flags, self.from_zero = step, flags, from_zero
         self.found: dict[View, Polynomial] = {}  # each after those that it is made of
         # The names of the operations by which a flag removed a value that depends on the state.
@@ -86,7 +86,11 @@ class Reader:
         if view not in self.found:
             if view.value.dtype not in self.step.types:
                 raise Mismatch(f"it mixes {view.value.dtype} with products in {self.step.dtype}")
-            read = self._serial if view.value in self.step.serial else self._known
+            read = (
+                self._read_state_dependent
+                if view.value in self.step.state_dependent
+                else self._read_independent
+            )
             self.found[view] = read(view, self.step.producers.get(view.value))
         return self.found[view]
 
@@ -106,7 +110,7 @@ class Reader:
         """Evaluates a block that is made only of scalar constants and flags, or returns None."""
         value, op = view.value, self.step.producers.get(view.value)
         is_real = any(jnp.issubdtype(value.dtype, k) for k in (jnp.floating, jnp.integer, bool))
-        if value in self.step.serial or not is_real:
+        if value in self.step.state_dependent or not is_real:
             return None
         if value.literal is not None:
             return graph.scalar(value)
@@ -133,7 +137,7 @@ class Reader:
                 return numbers[1 + int(numbers[0])] if op.inputs[0].dtype == bool else None
         return _ARITHMETIC[op.name](*numbers)
 
-    def _known(self, view: View, op: Op | None) -> Polynomial:
+    def _read_independent(self, view: View, op: Op | None) -> Polynomial:
         """Returns the polynomial of a value that does not depend on the state. `op` produces it."""
         if (number := self.number(view, with_flags=False)) is not None:
             return ONE.times(float(number))
@@ -147,7 +151,7 @@ class Reader:
             return self._product(*factors)
         return Polynomial.of(view)
 
-    def _serial(self, view: View, op: Op | None) -> Polynomial:
+    def _read_state_dependent(self, view: View, op: Op | None) -> Polynomial:
         """Returns the polynomial of a value that depends on the state. `op` is None for a state."""
         if op is None:
             return ZERO if self.from_zero else Polynomial.of(view)
@@ -175,7 +179,7 @@ class Reader:
             case "div":
                 return left * _reciprocal(right)
         for value, factor in zip(op.inputs, (left, right), strict=True):
-            if not factor and value not in self.step.serial:
+            if not factor and value not in self.step.state_dependent:
                 if self.number(view.operand(value), with_flags=False) == 0:
                     raise Mismatch  # to drop the other factor would hide its NaN
                 self.flagged.add(op.name)
@@ -188,7 +192,7 @@ class Reader:
         """
 
         def is_offset(atom: Any) -> bool:
-            is_known = isinstance(atom, View) and atom.value not in self.step.serial
+            is_known = isinstance(atom, View) and atom.value not in self.step.state_dependent
             return is_known or isinstance(atom, Sum)
 
         one, other = (
@@ -231,7 +235,7 @@ class Reader:
     def _product(self, source: View, matrix: View, depth: int) -> Polynomial:
         """Returns `source @ matrix`, with a `Product` for each part of the source."""
         source, matrix = self.step.origin(source), self.step.origin(matrix)
-        if source.value not in self.step.serial:
+        if source.value not in self.step.state_dependent:
             source = source.along(DEPTH, label=UNITS)
             return Polynomial.of(Product(source, matrix, depth))
         op = self.step.producers.get(source.value)
@@ -239,7 +243,7 @@ class Reader:
             return sum((self._product(*part) for part in _parts(op, source, matrix)), ZERO)
         total = ZERO
         for atom, factor in self.polynomial(source.along(DEPTH, label=UNITS)).linear().items():
-            if not isinstance(atom, View) or atom.value not in self.step.serial:
+            if not isinstance(atom, View) or atom.value not in self.step.state_dependent:
                 raise Mismatch
             total += Polynomial.of(Product(atom, matrix, depth), times=factor)
         return total

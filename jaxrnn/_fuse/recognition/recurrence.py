@@ -15,7 +15,7 @@ import jax
 from jaxrnn._core.arrays import FLOAT_TYPES
 from jaxrnn._fuse.recognition import formulas
 from jaxrnn._fuse.recognition.polynomial import Mismatch, Polynomial
-from jaxrnn._fuse.recognition.reader import Core, Flags, Reader, Undecided
+from jaxrnn._fuse.recognition.reader import Flags, Reader, StepGraph, Undecided
 from jaxrnn._fuse.recognition.skipped import check_discarded
 from jaxrnn._fuse.recognition.views import UNITS, Axis, View
 from jaxrnn._ops.loop import graph
@@ -39,7 +39,7 @@ class Effect(NamedTuple):
 class Recurrence:
     """A standard cell that was found in a loop, with all that a network's call for it needs."""
 
-    step: Core
+    step: StepGraph
     formula: formulas.Formula
     cases: tuple[Effect, ...]  # one for each setting of the flags
     # Both are ordered like the formula's states. The new states are what the cell computes, and the
@@ -65,16 +65,16 @@ def read(loop: Loop, states: Sequence[Value]) -> Recurrence:
     Any axis of the state might hold its units, so each is tried, starting with the last.
     """
     first, carried = states[0], dict(zip(loop.states, loop.next_states, strict=True))
-    serial, cycle = graph.descendants(loop.ops, states), loop.cycles[tuple(states)]
+    state_dependent, cycle = graph.descendants(loop.ops, states), loop.cycles[tuple(states)]
     products = tuple(op for op in loop.ops if op.name == "dot_general" and op.outputs[0] in cycle)
-    dtype = next(value.dtype for value in products[0].inputs if value in serial)
+    dtype = next(value.dtype for value in products[0].inputs if value in state_dependent)
     is_alike = all(state.shape == first.shape and state.dtype in FLOAT_TYPES for state in states)
     if len(states) > 2 or not is_alike or dtype not in FLOAT_TYPES or 0 in first.shape:
         raise Mismatch
     precision = products[0].params["precision"]
     if not isinstance(precision, tuple | None):
         raise Mismatch(f"{products[0]} names an algorithm, which may round its factors")
-    step = Core(graph.producers(loop.ops), serial, loop.varying, dtype, precision)
+    step = StepGraph(graph.producers(loop.ops), state_dependent, loop.varying, dtype, precision)
     reasons = []
     for n, width in reversed(list(enumerate(first.shape))):
         is_split = any(state.aval.sharding.spec[n] for state in states)
@@ -91,9 +91,13 @@ def read(loop: Loop, states: Sequence[Value]) -> Recurrence:
     raise reasons[0] if reasons else Mismatch
 
 
-def _read(loop: Loop, step: Core, carried: dict[View, View], products: Any) -> Recurrence:
+def _read(loop: Loop, step: StepGraph, carried: dict[View, View], products: Any) -> Recurrence:
     """Reads the cell for one choice of the units' axis. `carried` maps each state to its next."""
-    readings = list(_readings(step, {}, lambda r: {s: r.polynomial(v) for s, v in carried.items()}))
+
+    def read_next_states(reader: Reader) -> dict[View, Polynomial]:
+        return {state: reader.polynomial(view) for state, view in carried.items()}
+
+    readings = list(_readings(step, {}, read_next_states))
     plain, formula = _plain_reading(readings, step)
     next_states = tuple(carried[state] for state in formula.states)
     ordinary = [plain.polynomial(view) for view in next_states]
@@ -120,11 +124,21 @@ def _read(loop: Loop, step: Core, carried: dict[View, View], products: Any) -> R
     flagged = set().union(*(reader.flagged for reader, _ in readings))
     if len(flagged) > 1:
         raise Mismatch("it masks or resets both by `where` and by a product, which passes NaN on")
-    nans = "mul" in flagged, any(skip.flagged for skip in skips)
-    return Recurrence(step, formula, cases, new_states, next_states, *nans, products)
+    return Recurrence(
+        step=step,
+        formula=formula,
+        cases=cases,
+        new_states=new_states,
+        next_states=next_states,
+        passes_nan="mul" in flagged,
+        shows_nan=any(skip.flagged for skip in skips),
+        products=products,
+    )
 
 
-def _readings(step: Core, flags: Flags, read: Callable[..., Any]) -> Iterator[tuple[Reader, Any]]:
+def _readings(
+    step: StepGraph, flags: Flags, read: Callable[..., Any]
+) -> Iterator[tuple[Reader, Any]]:
     """Yields what `read` gives for each setting of the further flags that it asks for."""
     reader = Reader(step, flags)
     try:
@@ -138,7 +152,7 @@ def _readings(step: Core, flags: Flags, read: Callable[..., Any]) -> Iterator[tu
         yield reader, result
 
 
-def _plain_reading(readings: list[Any], step: Core) -> tuple[Reader, formulas.Formula]:
+def _plain_reading(readings: list[Any], step: StepGraph) -> tuple[Reader, formulas.Formula]:
     """Returns the first reading that is a standard cell, or raises the most telling `Mismatch`."""
     reasons = []
     for reader, new in readings:
@@ -146,7 +160,8 @@ def _plain_reading(readings: list[Any], step: Core) -> tuple[Reader, formulas.Fo
             return reader, formulas.match(new, step)
         except Mismatch as reason:
             reasons.append(reason)
-    raise next((reason for reason in reasons if reason.args != Mismatch().args), reasons[0])
+    specific = [reason for reason in reasons if reason.args != Mismatch().args]
+    raise (specific or reasons)[0]
 
 
 def _earliest(reader: Reader, polynomial: Polynomial, like: View) -> View:

@@ -25,7 +25,7 @@ def is_relu(op: Op) -> bool:
     (x, dx), (y, dy) = rule.inputs, rule.outputs
     primal = graph.producers(rule.ops).get(y)
     is_recursive = primal is not None and primal.inputs == (x,) and _is_custom_maximum(primal)
-    return is_recursive and _spells(rule, dy, ("select_n", ("gt", x, 0), 0, dx))
+    return is_recursive and _matches(rule, dy, ("select_n", ("gt", x, 0), 0, dx))
 
 
 def _is_custom_maximum(op: Op) -> bool:
@@ -33,10 +33,10 @@ def _is_custom_maximum(op: Op) -> bool:
     if op.name != "custom_jvp_call" or len(op.inputs) != 1 or len(op.outputs) != 1:
         return False
     body = graph.inlined(graph.read(op.jaxprs[0]))
-    return _spells(body, body.outputs[0], ("max", body.inputs[0], 0))
+    return _matches(body, body.outputs[0], ("max", body.inputs[0], 0))
 
 
-def _spells(body: Graph, value: Value, pattern: Any) -> bool:
+def _matches(body: Graph, value: Value, pattern: Any) -> bool:
     """Returns whether `body` computes `value` as the pattern says.
 
     A pattern is a value, a number, or an operation's name and the patterns of its inputs.

@@ -28,29 +28,29 @@ def check_discarded(loop: Loop, reader: Reader, new_states: Sequence[View]) -> N
     zero discards them, it notes "mul" in the reader's `flagged`.
     """
     # For each value that depends on the skipped cell, the windows on its axes of rows, by position.
-    stale = {
+    tainted = {
         view.value: {n: axis for n, axis in enumerate(view.axes) if isinstance(axis.label, int)}
         for view in new_states
     }
     for op in loop.ops:
-        reached = [value for value in op.inputs if value in stale]
+        reached = [value for value in op.inputs if value in tainted]
         if not reached:
             continue
-        rows = stale[reached[0]]
-        if any(stale[value] != rows for value in reached):
+        rows = tainted[reached[0]]
+        if any(tainted[value] != rows for value in reached):
             raise Mismatch(_USED)
-        rows = {_place(op, reached, n): axis for n, axis in rows.items()}
+        rows = {_output_axis(op, reached, n): axis for n, axis in rows.items()}
         own = operations.of(op)
         keeps_rows = own.kind is not operations.Kind.REARRANGEMENT or op.name in _MOVES
         if not ((own.has_finite_slope and keeps_rows) or is_relu(op)):
             raise Mismatch(_USED)
-        if any(value in stale for value in _inputs_used(op, rows, reader)):
-            stale |= {value: rows for value in op.outputs if value not in stale}
-    if any(value in stale for value in loop.results):
+        if any(value in tainted for value in _inputs_used(op, rows, reader)):
+            tainted |= {value: rows for value in op.outputs if value not in tainted}
+    if any(value in tainted for value in loop.results):
         raise Mismatch(_USED)
 
 
-def _place(op: Op, reached: list[Value], n: int) -> int:
+def _output_axis(op: Op, reached: list[Value], n: int) -> int:
     """Returns where axis `n` of the reached inputs lies in the outputs, with its rows unmixed."""
     shape = reached[0].shape
     if op.name == "transpose":

@@ -30,13 +30,13 @@ Terms: TypeAlias = dict[Any, float]
 
 
 @dataclasses.dataclass(frozen=True)
-class Builder:
+class WeightBuilder:
     """Evaluates the terms of a recurrence's formula on the loop's arrays."""
 
     recurrence: Recurrence
     arrays: Mapping[Value, jax.Array]
     rows: Sequence[int]  # the labels of the state's axes of rows
-    gains_from_16_bits: bool  # whether the platform multiplies faster in 16 bits
+    is_faster_in_16_bits: bool  # whether the platform multiplies faster in 16 bits
 
     @functools.cached_property
     def dtype(self) -> Any:
@@ -50,7 +50,7 @@ class Builder:
         has_factor = any(atom is not None and abs(factor) != 1 for atom, factor in terms)
         is_mixed = any(a.dtype != own for a in self.arrays.values() if a.dtype != bool)
         is_plain = all(isinstance(a, Product) or is_bias(a, self.recurrence.step) for a, _ in terms)
-        may_round = self.gains_from_16_bits and own == jnp.bfloat16 and is_plain
+        may_round = self.is_faster_in_16_bits and own == jnp.bfloat16 and is_plain
         return widened_type(own) if has_factor or (is_mixed and not may_round) else own
 
     @property
@@ -72,6 +72,7 @@ class Builder:
             if any(biases := _select(gates, is_shared)):
                 weights[name] = self._joined(biases, ())
         inputs = _select(from_x, lambda atom: not is_shared(atom))
+        # For each gate, the left factors of its products, and None if it has any other term.
         each: Any = [dict.fromkeys(getattr(a, "factor", None) for a in gate) for gate in inputs]
         if not any(inputs):  # A zero stands in, since a network takes T from `x`.
             weights["w_ih"], x = jnp.zeros_like(weights["w_hh"][..., :1, :]), self._sum({}, (1,))
@@ -120,7 +121,8 @@ class Builder:
                 array = (self._factor if DEPTH in atom.labels else self._block)(atom, sizes)
             return array if factor == 1 else array * factor
 
-        return functools.reduce(operator.add, map(term, terms or [None], terms.values() or [0]))
+        terms = terms or {None: 0}  # an empty sum is the constant 0
+        return functools.reduce(operator.add, (term(*pair) for pair in terms.items()))
 
     def _block(self, view: View, sizes: tuple[int, ...]) -> jax.Array:
         """Returns a view's elements in the network's type, with last axes of these sizes."""
@@ -158,14 +160,16 @@ def _changed(terms: Terms, start: int = 0, size: int | None = None) -> Terms:
 
     def change(atom: Any) -> Any:
         if isinstance(atom, Sum):
-            sides = ([(frozenset(map(change, k)), x) for k, x in s.terms.items()] for s in atom)
-            return Sum(*map(Polynomial, sides))
+            return Sum(change_each(atom.left), change_each(atom.right))
         if isinstance(atom, Product):
             return atom._replace(matrix=change(atom.matrix))
         for axis in atom.axes if atom else ():
             if axis.label == UNITS:
                 return atom.along(UNITS, start=axis.start + start, size=size or axis.size)
         return atom
+
+    def change_each(side: Polynomial) -> Polynomial:
+        return Polynomial((frozenset(map(change, atoms)), x) for atoms, x in side.terms.items())
 
     return {change(atom): factor for atom, factor in terms.items()}
 

@@ -11,7 +11,7 @@ from jaxrnn._core.arrays import widened_type
 from jaxrnn._core.cell import sigmoid_slope, tanh_slope
 
 
-class Function(NamedTuple):
+class ActivationSpec(NamedTuple):
     """Names an activation, with its parameter if it has one."""
 
     name: str
@@ -37,7 +37,7 @@ _GRADIENTS: dict[str, Callable[..., jax.Array]] = {
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def forward(function: Function, x: jax.Array) -> jax.Array:
+def forward(function: ActivationSpec, x: jax.Array) -> jax.Array:
     """Returns the activation of `x`. A 16-bit type is computed in float32."""
     wide = x.astype(widened_type(x.dtype))
     return VALUES[function.name](wide, function.coefficient).astype(x.dtype)
@@ -45,14 +45,14 @@ def forward(function: Function, x: jax.Array) -> jax.Array:
 
 @forward.defjvp
 def _forward_jvp(
-    function: Function, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+    function: ActivationSpec, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     y = forward(function, *primals)
     return y, backward(function, *primals, y, *tangents)
 
 
 def backward(
-    function: Function,
+    function: ActivationSpec,
     x: jax.Array,
     y: jax.Array,
     dy: jax.Array,

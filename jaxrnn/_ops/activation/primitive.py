@@ -15,13 +15,13 @@ from jax.interpreters import ad, batching, mlir
 from jaxrnn._core.backend import Choice
 from jaxrnn._core.mesh import device_count, placed_alike, sharding_attributes
 from jaxrnn._ops.activation import formulas
-from jaxrnn._ops.activation.formulas import Function
+from jaxrnn._ops.activation.formulas import ActivationSpec
 from jaxrnn._ops.primitive import lower_by_platform, new_primitive
 
 PIECE = 2**30  # elements in one call of the library, whose tensors must have under 2**31
 
 
-def run(choice: Choice, function: Function, *operands: jax.Array) -> jax.Array:
+def run(choice: Choice, function: ActivationSpec, *operands: jax.Array) -> jax.Array:
     """Returns the activation of `x`, or its gradient if given `x, y, dy[, accumulate]`."""
     return activation_p.bind(*placed_alike(operands), choice=choice, function=function)[0]
 
@@ -36,10 +36,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     A backward call computes `accumulate + dy * f'(x)`. Its tangent has a term for `accumulate`, one
     for `x` and `y` (the curvature), and one for `dy`, which is another backward call.
     """
-    call, function = (
-        functools.partial(run, params["choice"], params["function"]),
-        params["function"],
-    )
+    function = params["function"]
+    call = functools.partial(run, params["choice"], function)
     result = call(*primals)
     if len(primals) == 1:
         return [result], [call(*primals, result, *map(ad.instantiate_zeros, tangents))]
@@ -56,7 +54,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, choice: Choice, function: Function
+    cotangents: Sequence[Any], *operands: Any, choice: Choice, function: ActivationSpec
 ) -> list[Any]:
     """Transposes a backward call, which is linear in `dy` and `accumulate`."""
     x, y, dy, *accumulate = operands
@@ -66,7 +64,12 @@ def _transpose(
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, choice: Choice, function: Function
+    axis: Any,
+    operands: Sequence[Any],
+    dims: Sequence[Any],
+    *,
+    choice: Choice,
+    function: ActivationSpec,
 ) -> tuple[list[jax.Array], list[int | None]]:
     if len(set(dims)) == 1:
         return [run(choice, function, *operands)], [dims[0]]
@@ -82,7 +85,7 @@ def _lower(
     context: Any,
     *operands: Any,
     choice: Choice,
-    function: Function,
+    function: ActivationSpec,
     shardable: bool = False,
 ) -> Any:
     """Lowers the primitive as the vendor's custom call.

@@ -16,23 +16,24 @@ def in_place(step: Any, operands: Sequence[Any]) -> tuple[tuple[int, int], ...]:
     """Returns pairs of positions: that of an MLIR operand, and of the result that overwrites it."""
     primals, linear = step.named(range(len(operands)))
     carried = step.cell.previous.removesuffix("_prev")
-    room: Mapping[str, int | None]
+    reusable: Mapping[str, int | None]
     if step.operands_live_on:
-        room = {}
+        reusable = {}
     elif step.kind == "forward":
-        room = {carried: primals[step.cell.previous]}
-    elif step.pushes:  # the residuals are for the gradient that follows
-        room = {name: linear.get(name) for name in step.inputs}
+        reusable = {carried: primals[step.cell.previous]}
+    elif step.pushes_tangents:  # the residuals are for the gradient that follows
+        reusable = {name: linear.get(name) for name in step.inputs}
     else:  # the weights' gradient may yet read the previous state
-        room = primals | {step.cell.previous: linear.get(carried)}
+        reusable = primals | {step.cell.previous: linear.get(carried)}
     return tuple(
         (operand, result)
         for result, name in enumerate(step.results)
-        if (operand := room.get(name)) is not None and not _is_the_callers(operands[operand])
+        if (operand := reusable.get(name)) is not None
+        and not _is_undonated_argument(operands[operand])
     )
 
 
-def _is_the_callers(operand: Any) -> bool:
+def _is_undonated_argument(operand: Any) -> bool:
     """Returns whether the operand is an argument of the whole program that was not donated."""
     if not isinstance(operand.owner, mlir.ir.Block):
         return False

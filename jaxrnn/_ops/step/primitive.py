@@ -49,7 +49,7 @@ class Step(NamedCall):
         return (*self.cell.sums, self.cell.previous)
 
     @property
-    def pushes(self) -> bool:
+    def pushes_tangents(self) -> bool:
         """Whether the call pushes tangents forward: some linear input is named like an input."""
         return any(name in self.inputs for name in self.linear)
 
@@ -57,10 +57,10 @@ class Step(NamedCall):
         """Runs a step like this one on other operands. Results that must be zero are left out."""
         wanted = set(results)
         if self.kind == "linear":
-            primals, linear, wanted = self._what_matters(primals, linear, wanted)
+            primals, linear, wanted = self._prune(primals, linear, wanted)
         if not wanted:
             return {}
-        step, operands = self.on(primals, linear, wanted)
+        step, operands = self.with_operands(primals, linear, wanted)
         outputs = step_p.bind(*placed_alike(operands), call=step)
         return dict(zip(step.results, outputs, strict=True))
 
@@ -87,7 +87,7 @@ class Step(NamedCall):
             results=" ".join(prefix + name for name in self.results),
         )
 
-    def _what_matters(
+    def _prune(
         self, primals: Arrays, linear: Arrays, wanted: set[str]
     ) -> tuple[Arrays, Arrays, set[str]]:
         """Returns the primals, linear inputs and results that a linear call really needs.
@@ -123,7 +123,7 @@ def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Step) 
     d_primals, d_linear = map(nonzero, call.named(tangents))
     itself = dataclasses.replace(call, operands_live_on=True) if d_primals else call
     outputs = dict(zip(call.results, step_p.bind(*operands, call=itself), strict=True))
-    if d_primals and call.pushes:
+    if d_primals and call.pushes_tangents:
         _, d = jax.jvp(
             lambda p, u: call.in_jax(primals | p, linear | u),
             (pick(primals, d_primals), pick(linear, d_linear)),

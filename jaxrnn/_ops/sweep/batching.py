@@ -79,10 +79,9 @@ def _batch(
         for name, array, dim in zip(names, operands, dims, strict=True)
     ]
     x_dim = primal_dims["x"]
-    leads = x_dim is not None and x_dim <= groups
-    return bound(as_rows, batch_major=sweep.batch_major + leads), [
-        row_axis(name) for name in sweep.results
-    ]
+    precedes_time = x_dim is not None and x_dim <= groups
+    results = bound(as_rows, batch_major=sweep.batch_major + int(precedes_time))
+    return results, [row_axis(name) for name in sweep.results]
 
 
 batching.fancy_primitive_batchers[sweep_p] = _batch

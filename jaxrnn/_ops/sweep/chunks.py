@@ -33,7 +33,8 @@ def in_chunks(
     """
     most = ON_A_GPU if platform in GPU_PLATFORMS else ON_A_CPU
     *rows, columns = sweep.shape_of("z", primals)
-    rank, size = group_rank(primals), math.prod(rows) * (columns + primals["x"].shape[-1])
+    rank = group_rank(primals)
+    size = math.prod(rows) * (columns + primals["x"].shape[-1])
     is_inference = sweep.kind == "forward" and "gates" not in sweep.results
     if not is_inference or jax.export.is_symbolic_dim(size) or size <= most or rows[rank] == 1:
         return run(sweep, primals, linear)

@@ -52,28 +52,28 @@ from jaxrnn._ops.sweep.primitive import MATRICES, PARAMETERS, Sweep, group_rank,
 
 def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Sweep) -> Any:
     rule = _forward_jvp if call.kind == "forward" else _linear_jvp
-    return call.jvp_results(*rule(call, *call.named(operands), *map(nonzero, call.named(tangents))))
+    primals, linear = call.named(operands)
+    d_primals, d_linear = map(nonzero, call.named(tangents))
+    return call.jvp_results(*rule(call, primals, linear, d_primals, d_linear))
 
 
 def _forward_jvp(
     sweep: Sweep, primals: Arrays, _: Arrays, d_primals: Arrays, __: Arrays
 ) -> tuple[Arrays, Arrays]:
     """Returns a forward sweep's results, and their tangents from a tangent sweep (1)."""
-    if sweep.pads:  # NaN does no harm to the values, but would reach the gradient of w_ih
-        flags, rank = (
-            sweep.as_given("x", primals["flags"], group_rank(primals)),
-            group_rank(primals),
-        )
+    if sweep.has_padding:  # NaN does no harm to the values, but would reach the gradient of w_ih
+        rank = group_rank(primals)
+        flags = sweep.as_given("x", primals["flags"], rank)
 
         def unpadded(x: jax.Array) -> jax.Array:
             given = where_flagged(flags, SKIP, 0, sweep.as_given("x", x, rank))
             return sweep.time_major("x", given, rank)
 
-        primals, d_primals = (
-            a | jax.tree.map(unpadded, pick(a, ("x",))) for a in (primals, d_primals)
-        )
-        sweep = dataclasses.replace(sweep, pads=False)
-    saved = ("gates",) * bool(sweep.cell.saved) + sweep.cell.states
+        primals = primals | {"x": unpadded(primals["x"])}
+        if "x" in d_primals:
+            d_primals = d_primals | {"x": unpadded(d_primals["x"])}
+        sweep = dataclasses.replace(sweep, has_padding=False)
+    saved = ("gates", *sweep.cell.states) if sweep.cell.saved else sweep.cell.states
     outputs = sweep.bind(primals, {}, sweep.results + saved)
     residuals = {name: a for name, a in primals.items() if name not in ("z", "b_z", "b_q")}
     tangent = dataclasses.replace(sweep, kind="tangent")

@@ -57,7 +57,7 @@ class Sweep(NamedCall):
     precision: Any
     factor_type: Any  # `Backend.factor_type` of the back end that traces or lowers it
     partitioned: bool = False  # set while lowering, once the batch has been cut into groups
-    pads: bool = False  # whether a forward sweep's x may hold NaN at skipped steps
+    has_padding: bool = False  # whether a forward sweep's x may hold NaN at skipped steps
     # Two hints, which change no result. They let a lowering undo a transposition or a conversion
     # of its operands, so that XLA cancels the pair.
     batch_major: int = 0  # how many batch axes came before T in the user's x
@@ -65,7 +65,8 @@ class Sweep(NamedCall):
 
     def time_axis(self, name: str, rank: int) -> int:
         """Returns where T lies in the user's order of axes, after `rank` group axes."""
-        return rank + self.batch_major * (stem(name) in ("x", "z", "h"))
+        follows_users_layout = stem(name) in ("x", "z", "h")
+        return rank + self.batch_major if follows_users_layout else rank
 
     def as_given(self, name: str, array: jax.Array, rank: int) -> jax.Array:
         """Returns the array with its axes in the order in which the user's arrays have them."""
@@ -90,13 +91,14 @@ class Sweep(NamedCall):
         results = set(results)
         if not any(name.startswith(TANGENT) for name in (*linear, *results)):
             primals = {name: a for name, a in primals.items() if not name.startswith(COTANGENT)}
-        sweep, operands = self.on(primals, linear, results)
+        sweep, operands = self.with_operands(primals, linear, results)
         outputs = sweep_p.bind(*vary_alike(operands), call=sweep)
         return dict(zip(sweep.results, outputs, strict=True))
 
     def shape_of(self, name: str, primals: dict[str, Any]) -> tuple[Any, ...]:
         """Returns the shape of the named array when every group has its own."""
-        name, rank, (hidden, columns) = stem(name), group_rank(primals), primals["w_hh"].shape[-2:]
+        name, rank = stem(name), group_rank(primals)
+        hidden, columns = primals["w_hh"].shape[-2:]
         groups = primals["h0"].shape[:rank]
         if name in (*MATRICES, "x", "flags"):
             return (*groups, *primals[name].shape[rank:])
@@ -126,7 +128,9 @@ def stem(name: str) -> str:
 
 def template(name: str) -> str:
     """Returns the primal whose leading axes, and so whose sharding, the named array has."""
-    return "w_hh" if stem(name) in PARAMETERS else "x" if stem(name) in SEQUENCES else "h0"
+    if stem(name) in PARAMETERS:
+        return "w_hh"
+    return "x" if stem(name) in SEQUENCES else "h0"
 
 
 def group_rank(primals: dict[str, Any]) -> int:
@@ -141,13 +145,15 @@ def per_group(function: NamedFunction, rank: int | None = None) -> NamedFunction
     """
 
     def grouped(primals: Arrays, linear: Arrays) -> Arrays:
-        left, both = group_rank(primals) if rank is None else rank, (primals, linear)
-        if not left:
-            return function(*both)
-        is_mapped = any(array.shape[0] != 1 for array in jax.tree.leaves(both))
-        axes = jax.tree.map(lambda a: None if is_mapped and a.shape[0] == 1 else 0, both)
-        own = jax.tree.map(lambda a, axis: a if axis == 0 else a.squeeze(0), both, axes)
-        return jax.vmap(per_group(function, left - 1), axes)(*own)
+        axes_left = group_rank(primals) if rank is None else rank
+        if not axes_left:
+            return function(primals, linear)
+        # An array of size 1 along this axis is shared. If all are, `vmap` must still map some.
+        arrays = primals, linear
+        has_several = any(array.shape[0] != 1 for array in jax.tree.leaves(arrays))
+        in_axes = jax.tree.map(lambda a: None if has_several and a.shape[0] == 1 else 0, arrays)
+        squeezed = jax.tree.map(lambda a, axis: a if axis == 0 else a.squeeze(0), arrays, in_axes)
+        return jax.vmap(per_group(function, axes_left - 1), in_axes)(*squeezed)
 
     return grouped
 
@@ -157,11 +163,11 @@ def _result_types(*operands: Any, call: Sweep) -> list[Any]:
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, call: Sweep) -> Any:
-    def on(backend: Backend) -> Any:
+    def lower_on(backend: Backend) -> Any:
         sweep = dataclasses.replace(call, factor_type=backend.factor_type)
         return backend.lower_sweep(sweep, platform, context, *operands)
 
-    return call.choice.lower(platform, context, on)
+    return call.choice.lower(platform, context, lower_on)
 
 
 sweep_p = new_primitive("jaxrnn_sweep", _result_types)

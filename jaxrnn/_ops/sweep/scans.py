@@ -24,15 +24,11 @@ Scan = Callable[..., tuple[Arrays, Arrays]]
 def run(sweep: Sweep, primals: Arrays, linear: Arrays, *, unroll: int, hoists: bool) -> Arrays:
     """Returns a sweep's results. With `hoists`, all of `x @ w_ih` is computed before the loop."""
     steps = primals["x"].shape[group_rank(primals)]
-    loop: Scan = (
-        _once
-        if steps == 1
-        else functools.partial(
-            lax.scan,
-            reverse=sweep.reverse != (sweep.kind == "adjoint"),
-            unroll=1 if jax.export.is_symbolic_dim(steps) else unroll,
-        )
-    )
+    loop: Scan = _once
+    if steps != 1:
+        reverse = not sweep.reverse if sweep.kind == "adjoint" else sweep.reverse
+        unroll = 1 if jax.export.is_symbolic_dim(steps) else unroll
+        loop = functools.partial(lax.scan, reverse=reverse, unroll=unroll)
 
     def scan(primals: Arrays, linear: Arrays, results: tuple[str, ...]) -> Arrays:
         one_group: Callable[..., Arrays] = _tangent if sweep.kind == "tangent" else _adjoint

@@ -122,9 +122,8 @@ def _adjoint(sweep: Sweep, residuals: Arrays, earlier: Arrays, linear: Arrays) -
             function = functools.partial(right_hand_side, sweep, residuals | r)
             return linearised.vjp_at(function, (earlier, u), earlier)
 
-        at, along = (
-            sweep.spread(a, residuals) for a in (pick(residuals, d_residuals), d_residuals)
-        )
+        at = sweep.spread(pick(residuals, d_residuals), residuals)
+        along = sweep.spread(d_residuals, residuals)
         _, (through_a, through_e) = jax.jvp(transposed, (at,), (along,))
         plain = add(plain, through_a)
     return add(sweep.bind(residuals, plain, sweep.results), through_e)
@@ -132,11 +131,8 @@ def _adjoint(sweep: Sweep, residuals: Arrays, earlier: Arrays, linear: Arrays) -
 
 def _gate_tangents(sweep: Sweep, residuals: Arrays, sums: Arrays) -> Arrays:
     """Returns the tangent of `gates`, from the tangents of the sums."""
-    return {
-        "gates": join(
-            *sweep.cell.gate_tangents(sweep.spread(pick(residuals, ("gates",)), residuals), sums)
-        )
-    }
+    gates = sweep.spread(pick(residuals, ("gates",)), residuals)
+    return {"gates": join(*sweep.cell.gate_tangents(gates, sums))}
 
 
 def _is_extra(name: str) -> bool:

@@ -20,7 +20,7 @@ JAXRNN_INLINE int SumsSlot(unsigned output, int row_pair) {
 
 // A block's share of w_hh. Each thread keeps its fragments in registers, and any that do not fit
 // there in shared memory.
-class Matrix {
+class BlockWeights {
  public:
   // Loads the share of one group's w_hh from device memory.
   JAXRNN_INLINE void LoadGroup(const Arguments& arguments, Index group) {

@@ -7,15 +7,15 @@ namespace jaxrnn::cuda {
 
 // This is std::conditional, which the kernels cannot include.
 template <bool kFirst, typename First, typename Second>
-struct Choice {
+struct Conditional {
   using Type = First;
 };
 template <typename First, typename Second>
-struct Choice<false, First, Second> {
+struct Conditional<false, First, Second> {
   using Type = Second;
 };
 template <bool kFirst, typename First, typename Second>
-using Choose = typename Choice<kFirst, First, Second>::Type;
+using Choose = typename Conditional<kFirst, First, Second>::Type;
 
 // The values of two neighbouring units of one row.
 struct alignas(8) Pair {

@@ -10,11 +10,11 @@
 namespace jaxrnn::cuda {
 
 // The parts that `Gather` and `Scatter` share.
-class Product {
+class ProductBase {
  public:
-  JAXRNN_INLINE explicit Product(const Arguments& arguments) : exchange(arguments) {}
+  JAXRNN_INLINE explicit ProductBase(const Arguments& arguments) : exchange(arguments) {}
 
-  Matrix matrix;
+  BlockWeights matrix;
   Exchange exchange;
 
  protected:
@@ -61,9 +61,9 @@ class Product {
 };
 
 // Computes h @ w_hh. Every block gets all of h, and multiplies it into its own units' sums.
-class Gather : public Product {
+class Gather : public ProductBase {
  public:
-  using Product::Product;
+  using ProductBase::ProductBase;
 
   JAXRNN_INLINE void Begin(Message message, const Pair (&h)[kMaxParts]) {
     if (!IsCellThread()) return;
@@ -121,9 +121,9 @@ class Gather : public Product {
 
 // Computes dz @ w_hh.T. A block multiplies its own units' dz into a part of every unit's dh, and
 // sends each part to that unit's block. This moves less than gathering dz would.
-class Scatter : public Product {
+class Scatter : public ProductBase {
  public:
-  using Product::Product;
+  using ProductBase::ProductBase;
 
   JAXRNN_INLINE void Begin(Message message, const Pair (&dz)[kMaxParts]) {
     Packet* operand = NextHandoff();

@@ -144,8 +144,8 @@ class AdjointStep : public LinearStep {
   Terms<Pair> biases_{};
 };
 
-using Step = Choose<kKind == Kind::kForward, ForwardStep,
-                    Choose<kKind == Kind::kTangent, TangentStep, AdjointStep>>;
+using SweepStep = Choose<kKind == Kind::kForward, ForwardStep,
+                         Choose<kKind == Kind::kTangent, TangentStep, AdjointStep>>;
 
 // Stores one turn's results in those of the sequences that are present.
 JAXRNN_INLINE void StoreOutputs(const Buffers& to, Index row, const Outputs& out) {

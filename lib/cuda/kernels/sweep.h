@@ -27,7 +27,7 @@ class States {
 JAXRNN_INLINE void RunJob(const Arguments& a, const Job& job, unsigned first,
                           TeamProduct& product) {
   Feed feed(a, job);
-  Step step(a, job);
+  SweepStep step(a, job);
   States states;
   product.matrix.LoadGroup(a, job.group());
 
