@@ -54,7 +54,6 @@ class Watchdog:
 
     It counts its own ticks rather than reading a clock, so that a process which was suspended, or
     a machine which slept, does not seem to have hung.
-    # This is how often the watching thread wakes.
     """
 
     _TICK_SECONDS = 0.25

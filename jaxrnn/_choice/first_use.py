@@ -88,10 +88,11 @@ class TrialExaminer:
     device: Any
 
     def passes(self, backend: Backend, launches: Iterable[Any]) -> bool:
-        """Returns the launches that still need a check: none, if the back end has failed."""
+        """Returns whether all the launches have passed, after checking those that are new."""
         name, launches = (self.case, self.device), list(dict.fromkeys(launches))
 
         def lacking(record: Record) -> list[Any]:
+            """Returns the launches that still need a check: none, if the back end has failed."""
             has_failed = record.verdicts[backend.label].failure
             return [one for one in launches if not has_failed and str(one) not in record.checked]
 

@@ -58,9 +58,8 @@ class NetworkCall:
         views = [flag for case in self.recurrence.cases for flag in case.flags]
         for atom in (atom for gate in formula.from_h + formula.from_x for atom in gate.linear()):
             views += atom[:2] if isinstance(atom, Product) else filter(None, leaves(atom))
-        return list(
-            dict.fromkeys(view.value for view in views if view.value not in state_dependent)
-        )
+        values = dict.fromkeys(view.value for view in views)
+        return [value for value in values if value not in state_dependent]
 
     @functools.cached_property
     def _supplies(self) -> dict[Value, tuple[View, str, int]]:
@@ -124,8 +123,7 @@ class NetworkCall:
             return functools.reduce(operator.or_, found) if found else None
 
         resets, skips, clears = where("resets"), where("skips"), where("clears")
-        # A network resets only before a step, so zeroing after one step becomes a reset of the
-        # next.
+        # A network resets only before a step, so zeroing after one becomes a reset of the next.
         zeroed = clears if clears is None or skips is None else _zeroed_steps(clears, skips)
         if zeroed is not None:
             later = delayed(jnp.zeros_like(zeroed[:1]), zeroed, reverse)

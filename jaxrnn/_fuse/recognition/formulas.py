@@ -99,9 +99,8 @@ def _formula(
     from_x = tuple(gate - recurrent for gate, recurrent in zip(gates, from_h, strict=True))
     for atom in (atom for gate in from_x for atom in gate.linear()):
         view = atom.source if isinstance(atom, Product) else atom
-        if isinstance(view, Applied) or (
-            isinstance(view, View) and view.value in step.state_dependent
-        ):
+        reads_state = isinstance(view, View) and view.value in step.state_dependent
+        if reads_state or isinstance(view, Applied):
             raise Mismatch
     # A network would work out a shared gate twice, as in an MGU, and multiply by zeros for one that
     # does not see h.
