@@ -28,6 +28,8 @@ def static(**options: Any) -> Any:
 class Stack:
     """A stack of layers with its checked, time-major, non-empty inputs.
 
+    There is no dropout between these layers: a call that has any is run as a stack for each layer.
+
     The float arrays come in whatever types the user gave. A back end converts them, and returns
     `y` and the state in `dtype` or wider.
     """
