@@ -22,7 +22,7 @@ with needs_extra("flax"):
 __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 
 
-class _Layer(nn.Module):
+class _LinenLayer(nn.Module):
     """A stack of recurrent layers over whole sequences.
 
     Attributes:
@@ -41,13 +41,7 @@ class _Layer(nn.Module):
     """
 
     _network_class: ClassVar[type[networks.Network]]
-    _options: ClassVar[tuple[str, ...]] = (
-        "reverse",
-        "activation",
-        "gate_clip",
-        "repeat_on_skip",
-        "recurrent_dropout",
-    )
+    _options: ClassVar[tuple[str, ...]] = ("reverse", "activation", "gate_clip", "repeat_on_skip")
 
     features: int
     num_layers: int = 1
@@ -76,12 +70,12 @@ class _Layer(nn.Module):
         return self._layer().call(network, x, state, deterministic, next_key, arguments)
 
     def step(self, x: Any, state: Any = None, **arguments: Any) -> tuple[jax.Array, Any]:
-        """As a network's `step`. Nothing is dropped."""
+        """Runs one step without dropout, and takes the arguments of a network's `step`."""
         return self._layer().step(self._network(input_size_of(x, True)), x, state, arguments)
 
     @nn.nowrap
     def initial_state(self, batch_size: int | None = None, dtype: Any = None) -> Any:
-        """As a network's `initial_state`."""
+        """Returns the zero state, as a network's `initial_state` does."""
         return self._layer().initial_state(batch_size, dtype, self.param_dtype)
 
     @nn.nowrap
@@ -91,7 +85,6 @@ class _Layer(nn.Module):
     @nn.nowrap
     def _layer(self) -> Layer:
         options = {name: getattr(self, name) for name in self._options}
-        recurrent_dropout = options.pop("recurrent_dropout")
         return Layer(
             self._network_class,
             self.features,
@@ -101,11 +94,12 @@ class _Layer(nn.Module):
             self.dropout,
             self.dtype,
             tuple(options.items()),
-            recurrent_dropout,
+            self.recurrent_dropout,
         )
 
     @nn.compact
     def _network(self, input_size: int) -> networks.Network:
+        """Returns the network that this module's parameters make, and creates them in `init`."""
         dtype = as_float_type("param_dtype", self.param_dtype)
 
         def parameter(name: str, role: str, shape: tuple[int, ...], draw: Draw) -> Any:
@@ -119,33 +113,36 @@ class _Layer(nn.Module):
         return self._layer().network(input_size, parameter)
 
 
-class LSTM(_Layer):
+class LSTM(_LinenLayer):
     """`jaxrnn.LSTM` as a module: `y, (h, c) = LSTM(64, num_layers=2)(x, lengths=lengths)`."""
 
     _network_class = networks.LSTM
-    _options = (*_Layer._options, "gate_activation", "proj_size", "peepholes")
+    _options = (*_LinenLayer._options, "gate_activation", "proj_size", "peepholes")
     gate_activation: str | Activation = "sigmoid"
     proj_size: int | None = None
     peepholes: bool = False
 
 
-class GRU(_Layer):
+class GRU(_LinenLayer):
     """`jaxrnn.GRU` as a module: `y, h = GRU(64, num_layers=2)(x, lengths=lengths)`."""
 
     _network_class = networks.GRU
-    _options = (*_Layer._options, "gate_activation", "reset_after")
+    _options = (*_LinenLayer._options, "gate_activation", "reset_after")
     gate_activation: str | Activation = "sigmoid"
     reset_after: bool = True
 
 
-class SimpleRNN(_Layer):
+class SimpleRNN(_LinenLayer):
     """`jaxrnn.SimpleRNN` as a module: `y, h = SimpleRNN(64, activation="relu")(x)`."""
 
     _network_class = networks.SimpleRNN
 
 
 def _fused_call(module_class: type[nn.Module]) -> Any:
-    """Flax wraps each method of a subclass again, and an interceptor must see a call only once."""
+    """Returns the class's `__call__` under `fuse`, without the wrapper that Flax gave it.
+
+    Flax wraps each method of a subclass again, and an interceptor must see a call only once.
+    """
     return fuse(inspect.unwrap(module_class.__call__))
 
 

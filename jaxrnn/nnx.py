@@ -21,7 +21,7 @@ __all__ = ["GRU", "LSTM", "RNN", "Bidirectional", "SimpleRNN"]
 _KERNEL_INIT = nnx.initializers.lecun_normal()
 
 
-class _Layer(nnx.Module):
+class _NnxLayer(nnx.Module):
     """A stack of recurrent layers over whole sequences.
 
     Args:
@@ -117,18 +117,18 @@ class _Layer(nnx.Module):
         return self._layer.call(self._network(), x, state, deterministic, next_key, arguments)
 
     def step(self, x: Any, state: Any = None, **arguments: Any) -> tuple[jax.Array, Any]:
-        """As a network's `step`. Nothing is dropped."""
+        """Runs one step without dropout, and takes the arguments of a network's `step`."""
         return self._layer.step(self._network(), x, state, arguments)
 
     def initial_state(self, batch_size: int | None = None, dtype: Any = None) -> Any:
-        """As a network's `initial_state`."""
+        """Returns the zero state, as a network's `initial_state` does."""
         return self._layer.initial_state(batch_size, dtype, vars(self)["w_hh_l0"].dtype)
 
     def _network(self) -> networks.Network:
         return self._layer.network(self.in_features, lambda name, *_: getattr(self, name)[...])
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """For `nnx.view`.
+        """Sets the layer's mode. `nnx.view` calls this.
 
         Args:
             deterministic: Turns dropout off.
@@ -137,19 +137,19 @@ class _Layer(nnx.Module):
             self.deterministic = deterministic
 
 
-class LSTM(_Layer):
+class LSTM(_NnxLayer):
     """`jaxrnn.LSTM` as a module: `y, (h, c) = LSTM(12, 64, rngs=rngs)(x, lengths=lengths)`."""
 
     _network_class = networks.LSTM
 
 
-class GRU(_Layer):
+class GRU(_NnxLayer):
     """`jaxrnn.GRU` as a module: `y, h = GRU(12, 64, rngs=rngs)(x, lengths=lengths)`."""
 
     _network_class = networks.GRU
 
 
-class SimpleRNN(_Layer):
+class SimpleRNN(_NnxLayer):
     """`jaxrnn.SimpleRNN` as a module: `y, h = SimpleRNN(12, 64, rngs=rngs)(x)`."""
 
     _network_class = networks.SimpleRNN

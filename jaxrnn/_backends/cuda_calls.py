@@ -25,7 +25,10 @@ BIASES = frozenset({"b_z", "b_q"})
 
 
 class _Types(NamedTuple):
-    """The types in device memory, as `TypesOf` in `lib/cuda/kernels/numbers.h` has them."""
+    """The types of values, saved gates and derivatives in device memory.
+
+    They must agree with `TypesOf` in `lib/cuda/kernels/numbers.h`.
+    """
 
     value: Any
     gate: Any
@@ -42,11 +45,12 @@ FORMATS = {
 
 @dataclasses.dataclass(frozen=True)
 class SweepLaunch:
-    """A sweep's kernel is compiled for the sequences that it reads and writes.
+    """Describes one launch of a sweep's kernel.
 
-    Its plan and its grid depend on the groups and on the tiles of rows in each, as `FindKernel` in
-    `lib/cuda/launcher.cc` shows. The steps, their order, the biases and the states at either end
-    are arguments of the kernel.
+    The kernel is compiled for the sequences that it reads and writes. Its plan and its grid depend
+    on the groups (the sets of weights) and on the tiles of `TILE_ROWS` rows in each, as
+    `FindKernel` in `lib/cuda/launcher.cc` shows. The steps, their order, the biases and the states
+    at either end are arguments of the kernel, and so no part of the description.
     """
 
     cell: Cell
@@ -61,17 +65,21 @@ class SweepLaunch:
     tiles: int
 
     def __str__(self) -> str:
-        inputs = " ".join([*self.inputs, *["flags"] * self.has_flags])
+        inputs = " ".join([*self.inputs, "flags"] if self.has_flags else self.inputs)
         text = f"{self.cell.name} {self.kind}({inputs} -> {' '.join(self.results)}) {self.format}"
-        text += (
-            f" H={self.hidden} rows={(self.tiles - 1) * TILE_ROWS + 1}..{self.tiles * TILE_ROWS}"
-        )
-        return text + f" groups={self.groups} matrices={self.matrices}" * (self.groups > 1)
+        most_rows = self.tiles * TILE_ROWS
+        text += f" H={self.hidden} rows={most_rows - TILE_ROWS + 1}..{most_rows}"
+        if self.groups > 1:
+            text += f" groups={self.groups} matrices={self.matrices}"
+        return text
 
 
 @dataclasses.dataclass(frozen=True)
 class StepLaunch:
-    """A single step's kernel is compiled for its kind and type, and takes any set of buffers."""
+    """Describes one launch of a single step's kernel.
+
+    The kernel is compiled for its kind and type, and takes any set of buffers.
+    """
 
     cell: Cell
     kind: str
@@ -92,7 +100,7 @@ def sweep_launches(
     results: tuple[str, ...],
 ) -> Iterator[SweepLaunch]:
     """Yields each launch that `run_sweep` may lead to, however XLA shards it over the devices."""
-    rank, (*_, hidden, _) = group_rank(primals), primals["w_hh"].shape
+    rank, hidden = group_rank(primals), primals["w_hh"].shape[-2]
     groups, batch = primals["h0"].shape[:rank], primals["h0"].shape[rank:-1]
     matrices = _stored_shape(sweep, "w_hh", primals["w_hh"], primals)[:rank]
     for shard in sorted(shard_shapes(groups, devices), key=math.prod):
@@ -129,7 +137,9 @@ def run_sweep(
     input_types["gates"] = types.gate
     prefix = "" if is_forward else "d"
 
-    read = ("w_hh", "flags", *(() if is_forward else sweep.cell.reads or ("h",)))
+    read: tuple[str, ...] = ("w_hh", "flags")
+    if not is_forward:
+        read += sweep.cell.reads or ("h",)  # a ReLU lists none, but its slope needs the sign of h
 
     def stored(name: str, array: jax.Array, dtype: Any) -> jax.Array:
         return jnp.broadcast_to(array.astype(dtype), _stored_shape(sweep, name, array, primals))
@@ -163,8 +173,10 @@ def run_sweep(
 
 
 def _stored_shape(sweep: Sweep, name: str, array: jax.Array, primals: Arrays) -> tuple[Any, ...]:
-    """Returns an operand's shape in the call. It has a copy for each group, unless it is a
-    parameter that is shared along only the first and the last group axes, as the kernels allow.
+    """Returns the shape that an operand has in the custom call.
+
+    The kernels let groups share a parameter along the first and the last group axes. Any other
+    shared operand is broadcast, so that each group has a copy.
     """
     own = [axis for axis in range(group_rank(primals)) if array.shape[axis] != 1]
     between = slice(own[0], own[-1]) if own else slice(0)

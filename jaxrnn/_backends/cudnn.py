@@ -1,4 +1,4 @@
-"""NVIDIA's cuDNN, through `lib/vendor/cudnn`."""
+"""The back end for NVIDIA's cuDNN, which it calls through `lib/vendor/cudnn`."""
 
 import dataclasses
 import itertools
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxrnn._backends.layout import Layout
+from jaxrnn._backends.layout import WeightLayout
 from jaxrnn._backends.vendor import Vendor
 from jaxrnn._core import native
 from jaxrnn._core.backend import Case, Choice
@@ -19,7 +19,8 @@ from jaxrnn._core.weights import Sizes
 from jaxrnn._ops.activation import primitive as activation
 from jaxrnn._ops.vendor.call import VendorCall
 
-# The widest H that SMALL_H takes, in inference and in training.
+# The widest H for which each persistent algorithm is tried. SMALL_H has one limit for inference and
+# one for training, which are PyTorch's.
 _SMALL_H = {"lstm": (192, 128), "gru": (192, 128), "tanh": (384, 256), "relu": (384, 256)}
 _PERSIST_STATIC_H = 1024
 
@@ -28,25 +29,26 @@ native.keep_batch_sharded(("jaxrnn_cudnn_activation_",))
 
 @dataclasses.dataclass(frozen=True)
 class Cudnn(Vendor):
-    """Where the GPU refuses a persistent algorithm, or rows are ragged, the handler takes STANDARD.
+    """Runs networks and activations on cuDNN, with one of its three RNN algorithms.
 
-    SMALL_H beats STANDARD wherever it runs, so it is the default. PERSIST_STATIC can be twenty
-    times as fast or ten times as slow, so it takes a trial.
+    In the timings in `docs/cudnn.md`, SMALL_H beats STANDARD wherever it runs, so it is the
+    default. PERSIST_STATIC can be many times faster or slower, so only a trial selects it. If the
+    GPU refuses a persistent algorithm, or the rows differ in length, the handler takes STANDARD.
     """
 
     name, title, platform = "cudnn", "cuDNN", "cuda"
     operations = ("network", "activation")
     # For each layer, then direction: the input matrix, the recurrent matrix and any projection.
-    layout = Layout(within_layer=itertools.product)
+    layout = WeightLayout(within_layer=itertools.product)
     saved: ClassVar = {"lstm": 5, "gru": 6, "tanh": 1, "relu": 1}
 
     algorithm: str = "small_h"
-    keeps_float16: bool = False  # which PERSIST_STATIC needs to be fast
-    strict: bool = False
+    keeps_float16: bool = False  # whether to compute in float16, where PERSIST_STATIC is fastest
+    strict: bool = False  # whether a refused algorithm is an error, as it must be in a trial
 
     @property
     def label(self) -> str:
-        return f"{self.name} {self.algorithm}{' float16' * self.keeps_float16}"
+        return f"{self.name} {self.algorithm}" + (" float16" if self.keeps_float16 else "")
 
     def lacking(self, cell: Cell, variants: Sequence[str], sizes: Sizes) -> list[str]:
         names = [name for name in variants if name != "w_proj"]
@@ -58,16 +60,22 @@ class Cudnn(Vendor):
         return "it would round the state to float16 at every step" if self.keeps_float16 else None
 
     def candidates(self, case: Case, strict: bool = False) -> list[Self]:
-        """One that a GPU may refuse comes after those that it is more likely to run."""
+        """Returns a configuration for each algorithm that suits the case.
+
+        Those that a GPU is more likely to refuse come later.
+        """
         own = dataclasses.replace(self.configured(case), strict=strict)
         algorithms, hidden = ["standard"], case.sizes.hidden
         if not case.flags and _may_persist(case.sizes, case.dtype):
-            algorithms += ["small_h"] * (hidden <= _SMALL_H[case.cell.name][0])
-            algorithms += ["persist_static"] * (hidden <= _PERSIST_STATIC_H)
+            widest_in_inference, _ = _SMALL_H[case.cell.name]
+            if hidden <= widest_in_inference:
+                algorithms.append("small_h")
+            if hidden <= _PERSIST_STATIC_H:
+                algorithms.append("persist_static")
         found = [dataclasses.replace(own, algorithm=algorithm) for algorithm in algorithms]
-        if "persist_static" in algorithms and case.dtype == np.float16:
-            half = dataclasses.replace(found[-1], keeps_float16=True)
-            found[-1:-1] = [half] * _allows_tf32(case.precision)
+        may_keep_float16 = case.dtype == np.float16 and _allows_tf32(case.precision)
+        if "persist_static" in algorithms and may_keep_float16:
+            found.insert(-1, dataclasses.replace(found[-1], keeps_float16=True))
         return found
 
     def compute_type(self, stack: Stack) -> np.dtype:
@@ -89,7 +97,7 @@ class Cudnn(Vendor):
         return 65_535 if sizes.layers * sizes.directions * batch * sizes.hidden < 2**31 else 0
 
     def reserve_bytes(self, cell: Cell, sizes: Sizes, x: Any) -> int:
-        """For cuDNN 9.19."""
+        """Returns a bound on the bytes that training saves, by the layout of cuDNN 9.19."""
         steps, batch, _ = x.shape
         passes, itemsize = sizes.layers * sizes.directions, np.dtype(x.dtype).itemsize
         values = passes * self.saved[cell.name] * sizes.hidden
@@ -103,9 +111,13 @@ class Cudnn(Vendor):
 
 
 def _may_persist(sizes: Sizes, dtype: np.dtype) -> bool:
+    """Returns whether a persistent algorithm could run: none takes float64 or a projection."""
     return dtype != np.float64 and sizes.output == sizes.hidden
 
 
 def _allows_tf32(precision: Any) -> bool:
-    """A named dot algorithm gets true float32, the nearest that cuDNN has to any of them."""
+    """Returns whether cuDNN may round the factors of its products to TF32.
+
+    A named dot algorithm gets true float32, which is the nearest that cuDNN has to any of them.
+    """
     return isinstance(precision, tuple) and lax.Precision.HIGHEST not in precision

@@ -1,4 +1,9 @@
-"""What our own back ends share: a stack as passes over time, each of them a sweep."""
+"""The base class of our own back ends, which runs a stack of layers one pass at a time.
+
+A pass is one direction of one layer, over all steps. By default it binds the sweep primitive
+(`_ops/sweep`), which each back end lowers in its own way. A pass learns of lengths, masks and
+resets through its flags (`_core/flags.py`).
+"""
 
 import functools
 import operator
@@ -19,24 +24,32 @@ from jaxrnn._ops.sweep.primitive import MATRICES, Sweep
 
 
 class Pass(NamedTuple):
-    """One direction of one layer. It gives the carried `h` of each step, and the state."""
+    """The weights and inputs of one direction of one layer."""
 
     weights: Weights
     x: jax.Array
     state: State
     flags: jax.Array | None
-    gains: jax.Array | None
+    gains: jax.Array | None  # on `h` as it enters `w_hh`, for recurrent dropout
 
 
 def takes_sweeps(stack: Stack) -> bool:
-    """On every back end. Variants and gains have none, and one step may do without."""
-    return not variants(stack.cell, stack.layers) and stack.gains is None and stack.x.shape[0] != 1
+    """Returns whether every back end runs this stack with the sweep primitive.
+
+    It is False for cell variants, recurrent dropout and single steps, which some back ends run as a
+    scan of the cell's formula.
+    """
+    is_standard = not variants(stack.cell, stack.layers) and stack.dropout_scale is None
+    return is_standard and stack.x.shape[0] != 1
 
 
 class SweepBackend(Backend):
+    """A back end that runs networks with the sweep primitive, and cells with the step primitive."""
+
     operations: ClassVar[tuple[str, ...]] = ("network", "cell")
 
     def run_network(self, choice: Choice, stack: Stack) -> Results:
+        """Runs the layers in turn, each direction as one pass, in float32 or wider."""
         layers, y, state = cast((stack.layers, stack.x, stack.state), widened_type(stack.dtype))
         real = flags.real_steps(stack)
         reverses = (False, True) if len(layers[0]) == 2 else (stack.reverse,)
@@ -46,27 +59,31 @@ class SweepBackend(Backend):
             return array if steps is None else jnp.where(steps[..., None], array, 0)
 
         def joined(sequences: list[jax.Array], steps: jax.Array | None) -> jax.Array:
-            """In the user's order of axes, so that XLA cancels every transposition."""
+            """Joins the directions' outputs, with zeros wherever `steps` is False.
+
+            It works in the user's order of axes, so that XLA cancels every transposition.
+            """
             swap = functools.partial(jax.tree.map, lambda a: a.swapaxes(0, int(stack.batch_major)))
             return swap(zero_unless(swap(steps), jnp.concatenate(swap(sequences), axis=-1)))
 
         finals: list[State] = []
         outputs = [y]
-        # NaN padding would reach the gradient of w_ih. A sweep sees to that when it is derived.
+        # NaN in the padding would reach the gradient of w_ih, so it is zeroed first. The sweep
+        # primitive does that itself, and only when it is differentiated.
         for layer in layers:
             y = joined(outputs, None if takes_sweeps(stack) else real)
             passes = []
             for n, weights in enumerate(layer):
-                own = operator.itemgetter(len(finals) + n)
-                first, gains = jax.tree.map(own, (state, stack.gains))
+                of_this_pass = operator.itemgetter(len(finals) + n)
+                first, scale = jax.tree.map(of_this_pass, (state, stack.dropout_scale))
                 x = y if weights.w_ih is not None else split(y, len(layer))[n]
-                passes.append(Pass(weights, x, first, encoded[n], gains))
-            if len(passes) == 2 and stack.gains is None:
+                passes.append(Pass(weights, x, first, encoded[n], scale))
+            if len(passes) == 2 and stack.dropout_scale is None:
                 results = self.run_both_directions(choice, stack, *passes)
             else:
                 results = [
-                    self.run_pass(choice, stack, *both)
-                    for both in zip(reverses, passes, strict=True)
+                    self.run_pass(choice, stack, reverse, one_pass)
+                    for reverse, one_pass in zip(reverses, passes, strict=True)
                 ]
             outputs = [h for h, _ in results]
             finals += [final for _, final in results]
@@ -81,12 +98,17 @@ class SweepBackend(Backend):
     def run_both_directions(
         self, choice: Choice, stack: Stack, onward: Pass, backward: Pass
     ) -> list[Results]:
+        """Returns the results of a bidirectional layer's forward pass and of its backward pass."""
         return [
             self.run_pass(choice, stack, False, onward),
             self.run_pass(choice, stack, True, backward),
         ]
 
     def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
+        """Returns the carried `h` of every step, and the final state, for one pass.
+
+        With `stack.all_states` the state is that after every step.
+        """
         cell, weights = stack.cell, given.weights
         biases = (cell.sums[0], weights.b_ih), (cell.sums[-1], weights.b_hh)
         primals = add(*({f"b_{name}": bias} for name, bias in biases if bias is not None))
@@ -101,6 +123,7 @@ class SweepBackend(Backend):
         if given.flags is not None:
             primals["flags"] = given.flags
         finals = [name if stack.all_states else f"{name}_last" for name in cell.states]
+        may_skip = stack.mask is not None or stack.lengths is not None
         sweep = Sweep(
             kind="forward",
             cell=cell,
@@ -108,8 +131,8 @@ class SweepBackend(Backend):
             reverse=reverse,
             precision=stack.precision,
             factor_type=self.factor_type,
-            pads=takes_sweeps(stack) and (stack.mask is not None or stack.lengths is not None),
-            batch_major=int(stack.batch_major and stack.gains is None),
+            has_padding=takes_sweeps(stack) and may_skip,
+            batch_major=int(stack.batch_major and stack.dropout_scale is None),
             narrow=_narrow_matrices(stack),
         )
         results = sweep.bind(primals, {}, ["h", *finals])
@@ -120,8 +143,11 @@ class SweepBackend(Backend):
 
 
 def _narrow_matrices(stack: Stack) -> tuple[str, ...]:
-    """Those that every pass of a float32 sweep has from bfloat16, unchanged."""
-    if stack.gains is not None or widened_type(stack.dtype) != jnp.float32:
+    """Returns the names of the matrices that every pass has only widened from bfloat16.
+
+    A kernel can then read the bfloat16 originals, and lose nothing.
+    """
+    if stack.dropout_scale is not None or widened_type(stack.dtype) != jnp.float32:
         return ()
 
     def is_narrow(name: str) -> bool:

@@ -1,4 +1,8 @@
-"""A pass as a scan of the cell's own step, for what has no sweeps: variants, gains and one step."""
+"""Runs one direction of one layer as a scan of the cell's own formula.
+
+This serves what the sweep primitive does not: cell variants, recurrent dropout and single steps.
+JAX differentiates the scan itself.
+"""
 
 import functools
 
@@ -19,14 +23,17 @@ from jaxrnn._ops.loop.normalising import normalised
 
 
 def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
-    cell, (weights, x, first, flags, gains) = stack.cell, vary_alike(given)
+    """Returns every step's `h` and the final state, from a plain `lax.scan`."""
+    cell = stack.cell
+    weights, x, first, flags, dropout_scale = vary_alike(given)
     dot = functools.partial(jnp.matmul, precision=stack.precision)
 
     def step(state: State, now: tuple[jax.Array, jax.Array | None]) -> tuple[State, State]:
-        (x, flag), old = now, dict(zip(cell.states, state, strict=True))
+        x, flag = now
+        old = dict(zip(cell.states, state, strict=True))
         previous = {f"{s}_prev": where_flagged(flag, RESET | SKIP, 0, old[s]) for s in old}
         from_x = affine(dot, x, weights.w_ih, weights.b_ih)
-        new = cell.step(dot, weights, from_x, previous, gains)
+        new = cell.step(dot, weights, from_x, previous, dropout_scale)
         state = tuple(where_flagged(flag, SKIP, old[s], new[s]) for s in old)
         return state, state if stack.all_states else state[:1]
 
@@ -35,7 +42,10 @@ def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
 
 
 def as_loop(choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
-    """Runs that scan as `fuse` would."""
+    """Returns the results of `as_scan`, with its scan replaced by the loop primitive.
+
+    That is what `fuse` does to a user's scan, and it lets a CPU run the step on the general kernel.
+    """
     run = functools.partial(as_scan, stack, reverse, given)
     closed, shapes = jax.make_jaxpr(run, return_shape=True)()
     traced = graph.read(closed)
@@ -50,7 +60,10 @@ def as_loop(choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results
 
 
 def beyond_general_kernel(case: Case) -> str | None:
-    """What the kernel lacks for a network's activations, if anything."""
+    """Returns why the general kernel cannot run this cell variant, or None if it can.
+
+    The general kernel is the CPU's interpreter for the step of any fused loop.
+    """
     if jax.export.is_symbolic_dim(case.sizes.hidden):
         return "the general kernel needs a fixed H"
     if not isinstance(case.precision, tuple | None):

@@ -1,4 +1,4 @@
-"""A check's work in its child process: runs one launch of our CUDA kernels, beside the CPU's.
+"""Checks one launch of our CUDA kernels against the CPU kernels. It runs in a child process.
 
 The launch is the one that the user's program will make, on other data and over fewer steps. Random
 sequences exercise the exchange between blocks and every argument that a call may vary. In 16 bits
@@ -28,39 +28,39 @@ from jaxrnn._ops.sweep.primitive import SEQUENCES, Sweep
 
 HostArrays = dict[str, np.ndarray]
 
-# Nothing here is timed.
+# Nothing here is timed, so autotuning would only make compiling slower.
 _COMPILER_OPTIONS: Any = {"xla_gpu_autotune_level": 0}
 _ROUNDINGS = {"bf16": "bfloat16", "f16": "float16", "tf32": "tf32", "f32": "float32"}
 # The data are of order 1. An array that is far smaller is a sum that happened to cancel.
 _LEAST_SCALE = 0.25
 
 
-class _Program(NamedTuple):
-    """A function for the GPU, and the arguments to try it on, each with their right answer."""
+class _TestProgram(NamedTuple):
+    """A function for the GPU, and sets of arguments to try it on, each with its right answer."""
 
     function: Callable[..., Any]
     problems: list[tuple[tuple[Any, ...], Any]]
 
 
-class _Arguments(NamedTuple):
-    """What may differ between two calls that lead to the same launch of a sweep."""
+class _RunSettings(NamedTuple):
+    """The settings that may differ between two calls that lead to the same launch of a sweep."""
 
     steps: int
-    empty_rows: int  # of the last tile
+    empty_rows: int  # how many rows of the last tile are unused
     reverse: bool
-    ends: str  # of the states h and c, those that enter and leave at the ends of the sequence
+    ends: str  # which of the states h and c enter and leave at the ends of the sequence
     biases: str | None  # whether each group has its "own", or they are "shared", or absent
 
 
 # A team's second job starts in the phase of its mailboxes that the steps leave, modulo 4. These
 # counts cover all four phases, and go twice round the ring into which a thread loads ahead.
 _RANDOM_RUNS = [
-    _Arguments(steps=9, empty_rows=0, reverse=False, ends="hc", biases="own"),
-    _Arguments(steps=10, empty_rows=TILE_ROWS - 1, reverse=True, ends="", biases=None),
-    _Arguments(steps=11, empty_rows=3, reverse=True, ends="h", biases="shared"),
-    _Arguments(steps=8, empty_rows=4, reverse=False, ends="c", biases="own"),
+    _RunSettings(steps=9, empty_rows=0, reverse=False, ends="hc", biases="own"),
+    _RunSettings(steps=10, empty_rows=TILE_ROWS - 1, reverse=True, ends="", biases=None),
+    _RunSettings(steps=11, empty_rows=3, reverse=True, ends="h", biases="shared"),
+    _RunSettings(steps=8, empty_rows=4, reverse=False, ends="c", biases="own"),
 ]
-_ONE_HOT_RUN = _Arguments(steps=1, empty_rows=0, reverse=False, ends="hc", biases="own")
+_ONE_HOT_RUN = _RunSettings(steps=1, empty_rows=0, reverse=False, ends="hc", biases="own")
 
 
 def prepare(launch: SweepLaunch | StepLaunch) -> Attempt:
@@ -74,7 +74,10 @@ def prepare(launch: SweepLaunch | StepLaunch) -> Attempt:
     return functools.partial(_judge, launch, programs, comparison.TOLERANCES[rounding])
 
 
-def _judge(launch: Any, programs: list[_Program], tolerance: float, watchdog: Watchdog) -> Verdict:
+def _judge(
+    launch: Any, programs: list[_TestProgram], tolerance: float, watchdog: Watchdog
+) -> Verdict:
+    """Runs each program twice on each problem, and returns the first failure or the worst error."""
     worst = 0.0
     for function, problems in programs:
         # Donating the arguments lets a step write over them, as it may in a user's program.
@@ -100,7 +103,7 @@ def _draw(rng: np.random.Generator, shape: Any, least: float = -1, most: float =
 class _SweepData:
     """The shapes of one call of a sweep, and the names of its optional operands and results."""
 
-    def __init__(self, launch: SweepLaunch, arguments: _Arguments) -> None:
+    def __init__(self, launch: SweepLaunch, arguments: _RunSettings) -> None:
         self.launch, self.arguments, cell = launch, arguments, launch.cell
         self.sweep = Sweep(
             kind=launch.kind,
@@ -117,7 +120,10 @@ class _SweepData:
         self.rows = launch.tiles * TILE_ROWS - arguments.empty_rows
 
         def ends(suffix: str, others: tuple[str, ...]) -> tuple[str, ...]:
-            """A call has at least one input and one result."""
+            """Returns the names of the states at one end.
+
+            A call needs some input and some result.
+            """
             kept = [state for state in cell.states if state in arguments.ends]
             return tuple(state + suffix for state in kept or ([] if others else cell.states))
 
@@ -125,12 +131,14 @@ class _SweepData:
         self.biases = tuple(f"b_{name}" for name in cell.sums if arguments.biases)
         self.inputs = launch.inputs + ends(entering, launch.inputs)
         self.results = launch.results + ends(leaving, launch.results)
-        self.results += self.biases * (launch.kind == "adjoint")
+        if launch.kind == "adjoint":
+            self.results += self.biases
 
         self._on_cpu = jax.jit(self._meaning)
         self._residuals = jax.jit(self._forward)
 
     def shape_of(self, name: str) -> tuple[int, ...]:
+        """Returns the shape of the named array in this call."""
         hidden, steps = self.launch.hidden, self.arguments.steps
         columns = self.launch.cell.gates * hidden
         if name in ("w_hh", "w_ih"):
@@ -138,12 +146,8 @@ class _SweepData:
         if name.startswith("b_"):
             return (*(self.groups if self.arguments.biases == "own" else (1, 1)), columns)
         widths = {"z": (columns,), "q": (columns,), "x": (1,), "flags": ()}
-        return (
-            *self.groups,
-            *[steps] * (name in SEQUENCES),
-            self.rows,
-            *widths.get(name, [hidden]),
-        )
+        time = (steps,) if name in SEQUENCES else ()
+        return (*self.groups, *time, self.rows, *widths.get(name, [hidden]))
 
     def primals(self, draw: Callable[[Any], np.ndarray]) -> HostArrays:
         """Returns a forward sweep's operands but `w_hh`. As `z` is given, `x` is one zero."""
@@ -162,9 +166,11 @@ class _SweepData:
         return {n: a for n, a in primals.items() if n not in ("z", *self.biases)} | saved
 
     def problem(self, primals: HostArrays, linear: HostArrays) -> tuple[tuple[Any, ...], Any]:
+        """Returns these arguments with their right answer, which the CPU computes."""
         return (primals, linear), comparison.on_cpu(self._on_cpu, primals, linear)
 
     def on_gpu(self, primals: Any, linear: Any) -> Any:
+        """Returns the results of the launch that is being checked."""
         inputs = linear or {n: primals[n] for n in primals if n in ("z", "h0", "c0", *self.biases)}
         return cuda_calls.run_sweep(self.sweep, self.launch.format, primals, inputs, self.results)
 
@@ -172,11 +178,15 @@ class _SweepData:
         return self.sweep.bind(primals, linear, self.results)
 
     def _forward(self, primals: Any) -> Any:
-        saved = (*self.launch.cell.states, *["gates"] * bool(self.launch.cell.saved))
+        cell = self.launch.cell
+        saved = (*cell.states, "gates") if cell.saved else cell.states
         return dataclasses.replace(self.sweep, kind="forward").bind(primals, {}, saved)
 
 
-def _random_sweep(launch: SweepLaunch, arguments: _Arguments, rng: np.random.Generator) -> _Program:
+def _random_sweep(
+    launch: SweepLaunch, arguments: _RunSettings, rng: np.random.Generator
+) -> _TestProgram:
+    """Returns a sweep over random sequences, with random flags if the launch has any."""
     data = _SweepData(launch, arguments)
     primals = data.primals(functools.partial(_draw, rng))
     # A power of two near 1/√H keeps the weights exact, and the state from magnifying errors.
@@ -187,12 +197,13 @@ def _random_sweep(launch: SweepLaunch, arguments: _Arguments, rng: np.random.Gen
         primals["flags"] = rng.choice(flags, data.shape_of("flags"), p=[0.7, 0.2, 0.1])
         primals["z"][primals["flags"] == SKIP] = np.nan  # which must reach nothing
     if launch.kind == "forward":
-        return _Program(data.on_gpu, [data.problem(primals, {})])
+        return _TestProgram(data.on_gpu, [data.problem(primals, {})])
     linear = {name: _draw(rng, data.shape_of(name)) for name in data.inputs}
-    return _Program(data.on_gpu, [data.problem(data.linearised_at(primals), linear)])
+    return _TestProgram(data.on_gpu, [data.problem(data.linearised_at(primals), linear)])
 
 
-def _one_hot_sweeps(launch: SweepLaunch, rng: np.random.Generator) -> _Program:
+def _one_hot_sweeps(launch: SweepLaunch, rng: np.random.Generator) -> _TestProgram:
+    """Returns single steps from one-hot states, enough of them to reach every hidden unit."""
     data = _SweepData(launch, _ONE_HOT_RUN)
     # With these values no gate is saturated, and no slope is near zero.
     primals = data.primals(lambda shape: _draw(rng, shape, 0.25, 0.5))
@@ -211,10 +222,10 @@ def _one_hot_sweeps(launch: SweepLaunch, rng: np.random.Generator) -> _Program:
         else:
             entering = "h_last" if launch.kind == "adjoint" else "h0"
             problems.append(data.problem(primals, zeros | {entering: one_hot}))
-    return _Program(data.on_gpu, problems)
+    return _TestProgram(data.on_gpu, problems)
 
 
-def _step_programs(launch: StepLaunch, rng: np.random.Generator) -> Iterator[_Program]:
+def _step_programs(launch: StepLaunch, rng: np.random.Generator) -> Iterator[_TestProgram]:
     """Yields a step with all its results and with `h` alone; or a gradient, a tangent and both."""
     cell = launch.cell
     inputs, outputs = (*cell.sums, cell.previous), cell.states
@@ -238,4 +249,4 @@ def _step_programs(launch: StepLaunch, rng: np.random.Generator) -> Iterator[_Pr
         meaning = jax.jit(functools.partial(on_cpu.bind, results=results))
         narrow = jax.tree.map(lambda array: array.astype(launch.dtype), arguments)
         problem = narrow, comparison.on_cpu(meaning, *arguments)
-        yield _Program(functools.partial(on_gpu.bind, results=results), [problem])
+        yield _TestProgram(functools.partial(on_gpu.bind, results=results), [problem])

@@ -1,4 +1,8 @@
-"""Runs work in child processes, since a faulty kernel can poison or hang its whole process."""
+"""Runs work in child processes, since a faulty kernel can poison or hang its whole process.
+
+This is the parent's side, and `child.py` the other. A failure that is the fault of the item being
+tried becomes its `Verdict`. Any other, such as a lack of memory, raises `Inconclusive`.
+"""
 
 import contextlib
 import os
@@ -17,12 +21,13 @@ from jaxrnn._choice.records import Verdict
 HANG_SECONDS = 60.0
 # How long to wait for any message. A slow host can use this up, so it is no verdict.
 PATIENCE_SECONDS = 300.0
-# These speak of the machine at this moment, and not of a back end.
+# Errors that match this come from the state of the machine, and are no fault of a back end.
 _NO_ROOM = re.compile(
     "RESOURCE_EXHAUSTED|out.of.memory|alloc(ation)?_?failed|MemoryError|bad_alloc"
     "|(cannot|failed to) allocate|no space left",
     re.IGNORECASE,
 )
+# Errors that match this are a clean refusal by a library or by the planner of our kernels.
 _REFUSAL = re.compile("UNIMPLEMENTED|refuses")
 # The lines of a crashed process's output that are likely to give the cause.
 _CAUSE = re.compile(r"error|fatal|fail|abort|assert|what\(\)", re.IGNORECASE)
@@ -37,10 +42,10 @@ _VISIBLE_DEVICES = {
 
 
 class Inconclusive(Exception):
-    """The work says nothing of the back ends. The message continues "the trial ..."."""
+    """Raised when the work says nothing of the back ends. Its text continues "the trial ..."."""
 
 
-class Place(NamedTuple):
+class DeviceAddress(NamedTuple):
     """A device, in terms that another process understands."""
 
     platform: str
@@ -48,7 +53,7 @@ class Place(NamedTuple):
 
 
 def judge(
-    prepare: Callable[[Any], child.Attempt], items: Sequence[Any], place: Place | None
+    prepare: Callable[[Any], child.Attempt], items: Sequence[Any], place: DeviceAddress | None
 ) -> list[Any]:
     """Returns the outcome of each item's attempt, up to and including the first that fails.
 
@@ -82,7 +87,8 @@ def _as_attempt(question: Callable[[], Any]) -> child.Attempt:
     return lambda _: question()
 
 
-def _environment(place: Place | None) -> dict[str, str]:
+def _environment(place: DeviceAddress | None) -> dict[str, str]:
+    """Returns the child's environment, in which it sees only the device at `place` and the CPU."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         # This process may hold three quarters of the GPU's memory.
@@ -106,14 +112,14 @@ def _shortened(text: str) -> str:
 
 
 class _Child:
-    """A process that runs `child.main`. It ends when `resources` does."""
+    """A running process that executes `child.main`. It is killed when `resources` is closed."""
 
     def __init__(
         self,
         resources: contextlib.ExitStack,
         prepare: Callable[[Any], child.Attempt],
         items: Sequence[Any],
-        place: Place | None,
+        place: DeviceAddress | None,
     ) -> None:
         from multiprocessing.connection import Pipe  # slow to import, and seldom needed
 
@@ -150,12 +156,13 @@ class _Child:
         if isinstance(message, child.Hung):
             return Verdict(f"hung for {message.seconds:.0f} s")
         if isinstance(message, child.Raised):
-            _excuse_a_lack_of_room(message.text)
+            _raise_if_out_of_space(message.text)
             refused = bool(_REFUSAL.search(message.text))
             return Verdict(f"raised {_shortened(message.text)}", refused=refused)
         return message
 
     def _crash(self) -> Verdict:
+        """Returns the verdict on a child that has died, with the telling lines of its output."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
         code = self.process.returncode or 0
@@ -163,14 +170,14 @@ class _Child:
             raise Inconclusive(f"was stopped from outside, by signal {-code}")
         self.output.seek(0)
         output = self.output.read().decode(errors="replace")
-        _excuse_a_lack_of_room(output)
+        _raise_if_out_of_space(output)
         # The cause may be logged long before the end, and then be followed by a stack trace.
         lines = [line for line in output.splitlines() if line.strip()]
         causes = [line for line in lines if _CAUSE.search(line) and not line[0].isspace()]
         telling = dict.fromkeys([*causes[:2], *causes[-2:], *lines[-1:]])
         ending = signal.Signals(-code).name if code < 0 else f"status {code}"
         said = " | ".join(map(_shortened, telling))
-        return Verdict(f"crashed with {ending}" + f": {said}" * bool(said))
+        return Verdict(f"crashed with {ending}: {said}" if said else f"crashed with {ending}")
 
     def _stop(self) -> None:
         self.process.kill()
@@ -179,7 +186,7 @@ class _Child:
             self.process.wait(10)
 
 
-def _excuse_a_lack_of_room(text: str) -> None:
+def _raise_if_out_of_space(text: str) -> None:
     """Raises `Inconclusive` if any line of a failure's text says that memory or disk ran out."""
     if line := next(filter(_NO_ROOM.search, text.splitlines()), None):
         raise Inconclusive(f"had no room: {_shortened(line)}")

@@ -1,4 +1,4 @@
-"""`python -m jaxrnn tune`: trials ahead of time, and a report of them."""
+"""The command `python -m jaxrnn tune`, which runs trials ahead of time and prints them."""
 
 import argparse
 import dataclasses
@@ -21,7 +21,7 @@ from jaxrnn._core.backend import Case
 from jaxrnn._core.cell import CELLS
 from jaxrnn._core.weights import Sizes
 
-_WIDEST = 16_384
+_WIDEST = 16_384  # the largest size that an option takes
 _STANDARD_SET = [
     "--hidden-size 128 --batch-size 1",
     "--hidden-size 64 --dtype bfloat16",
@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def cases_of(parser: argparse.ArgumentParser, given: argparse.Namespace) -> list[Case]:
+    """Returns the cases that the options ask for, or the standard set if there are no options."""
     if given.hidden_size is not None:
         return _cases(parser, given)
     if any(getattr(given, name) != value for name, value in vars(parser.parse_args([])).items()):
@@ -75,11 +76,15 @@ def tune(cases: list[Case], devices: int) -> bool:
     shards = [dataclasses.replace(case, batch=-(-case.batch // devices)) for case in cases]
     work = dict.fromkeys([*((case, devices) for case in cases), *((case, 1) for case in shards)])
     timed: dict[Case, Record] = {}
-    return all([_tune(case, count, timed) for case, count in work])  # noqa: C419
+    successes = [_tune(case, count, timed) for case, count in work]  # a failure stops no other
+    return all(successes)
 
 
 def _tune(case: Case, devices: int, timed: dict[Case, Record]) -> bool:
-    """`timed` holds the records of this command so far, since several batches may share a trial."""
+    """Runs, stores and prints one case's trial and checks. Returns whether all ended without fault.
+
+    `timed` holds the records of this command so far, since several batches may share a trial.
+    """
     print(flush=True)
     folder, backends = records.folder(), list(BACKENDS.values())
     try:
@@ -112,13 +117,16 @@ def _run_again(trial: Trial, folder: Path | None) -> Record:
 
 
 def _cases(parser: argparse.ArgumentParser, given: argparse.Namespace) -> list[Case]:
+    """Returns a case for each combination of the options' values. Exits if they conflict."""
     try:
         precision = check_precision(given.precision)
     except ValueError as error:
         parser.error(f"--{error}")
     if given.proj_size and not all("w_proj" in CELLS[c].optional_weights for c in given.cell):
         parser.error("--proj-size needs --cell lstm")
-    flags = ("resets",) if given.resets else ("lengths",) * given.lengths
+    flags: tuple[str, ...] = ()
+    if given.resets or given.lengths:
+        flags = ("resets",) if given.resets else ("lengths",)
     if given.single_step and (flags or given.proj_size or given.bidirectional or given.precision):
         parser.error("--single-step takes only --cell, --hidden-size, --batch-size and --dtype")
     if given.single_step and not all(CELLS[name].saved for name in given.cell):
@@ -130,7 +138,7 @@ def _cases(parser: argparse.ArgumentParser, given: argparse.Namespace) -> list[C
             dtype=jnp.dtype(dtype),
             cell=CELLS[cell],
             sizes=Sizes(1, 1 + given.bidirectional, hidden, hidden, given.proj_size or hidden),
-            variants=("w_proj",) * bool(given.proj_size),
+            variants=("w_proj",) if given.proj_size else (),
             precision=None if given.single_step else precision,
             batch=batch,
             flags=flags,

@@ -1,4 +1,4 @@
-"""The names that PyTorch, Paddle and Equinox give their parameters."""
+"""Reads a network's layers from tensors with the names that PyTorch, Paddle or Equinox use."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from jaxrnn._core.arrays import as_float_array
 from jaxrnn._core.weights import Layers
 from jaxrnn._network.networks import Network
 from jaxrnn.interop._checks import refusing
-from jaxrnn.interop._flat import Place, assemble, nested
+from jaxrnn.interop._flat import WeightSlot, assemble, nested
 
 NAMES = {
     "w_ih": "weight_ih",
@@ -25,17 +25,21 @@ _FIELDS = {name: field for field, name in NAMES.items()} | {_PADDLE_PROJECTION: 
 _NAME = f"(?P<name>{'|'.join(_FIELDS)})"
 # A cell's parameters have no layer number.
 PARAMETER = re.compile(rf"{_NAME}(?:_l(?P<layer>\d+)(?P<back>_reverse)?)?")
-# Paddle's stacks and its `BiRNN`. A bare `cell.` could be anyone's, so it is left to the prefix.
+# This matches the cells in Paddle's stacks and in its `BiRNN`. A bare `cell.` could be anyone's, so
+# it is left to the prefix.
 _PADDLE_CELL = r"(?:(?P<layer>\d+)\.|(?=cell_))cell(?:_fw|(?P<back>_bw))?\."
 _IN_PADDLE_CELL = re.compile(_PADDLE_CELL + _NAME)
-# From the state dicts of the RNNs and cells in `torch.ao.nn`.
+# This matches the names in the state dicts of the RNNs and cells in `torch.ao.nn`.
 _QUANTISED = re.compile(
     rf"\b(_all_weight_values\.|_packed_weight_ih$|igates\._packed_params)|{_NAME}\w*_zero_point$"
 )
 
 
 def select(source: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
-    """The tensors under the prefix, by the rest of their names. None may be reparametrised."""
+    """Returns the tensors under the prefix, by the rest of their names.
+
+    Raises if one is quantised or reparametrised, or if none is a recurrent parameter.
+    """
     tensors: dict[str, Any] = {}
     for key, value in source.items():
         if not isinstance(key, str):
@@ -80,37 +84,42 @@ def unknown_tensors(names: list[str]) -> ValueError:
 def read(
     tensors: dict[str, Any], prefix: str, optional: tuple[str, ...] = ()
 ) -> tuple[type[Network], Layers]:
-    """The class and layers that take in every one of the tensors."""
+    """Returns the class of network and the layers for these tensors, each of which must be used."""
     arrays = {name: _copy(prefix + name, value) for name, value in tensors.items()}
     in_cells = any(map(_IN_PADDLE_CELL.fullmatch, arrays))
     arrays = _without_paddles_copies(arrays, prefix) if in_cells else _as_two_biases(arrays, prefix)
     pattern = _IN_PADDLE_CELL if in_cells else PARAMETER
     if unknown := [prefix + name for name in arrays if not pattern.fullmatch(name)]:
         raise unknown_tensors(unknown)
-    names: dict[Place, str] = {}
+    names: dict[WeightSlot, str] = {}
     for match in filter(None, map(pattern.fullmatch, arrays)):
-        place = Place(int(match["layer"] or 0), int(bool(match["back"])), _FIELDS[match["name"]])
-        if names.setdefault(place, match[0]) != match[0]:
-            raise ValueError(f"source has both {prefix}{names[place]} and {prefix}{match[0]}")
+        slot = WeightSlot(
+            int(match["layer"] or 0), int(bool(match["back"])), _FIELDS[match["name"]]
+        )
+        if names.setdefault(slot, match[0]) != match[0]:
+            raise ValueError(f"source has both {prefix}{names[slot]} and {prefix}{match[0]}")
 
-    def name_of(place: Place) -> str:
-        if place in names:
-            return prefix + names[place]
+    def name_of(slot: WeightSlot) -> str:
+        if slot in names:
+            return prefix + names[slot]
         if in_cells:
-            name = _PADDLE_PROJECTION if place.field == "w_proj" else NAMES[place.field]
-            return f"{name} in the {'backward ' * place.direction}cell of layer {place.layer}"
+            name = _PADDLE_PROJECTION if slot.field == "w_proj" else NAMES[slot.field]
+            return f"{name} in the {'backward ' * slot.direction}cell of layer {slot.layer}"
         is_cell = all(name in _FIELDS for name in arrays)
-        return prefix + NAMES[place.field] + ("" if is_cell else place.suffix)
+        return prefix + NAMES[slot.field] + ("" if is_cell else slot.suffix)
 
     placed = {
-        place: jnp.asarray(arrays[name] if _PADDLE_PROJECTION in name else arrays[name].T)
-        for place, name in names.items()
+        slot: jnp.asarray(arrays[name] if _PADDLE_PROJECTION in name else arrays[name].T)
+        for slot, name in names.items()
     }
     return assemble("source", placed, name_of, optional)
 
 
 def _without_paddles_copies(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """Paddle lists a cell's tensors again under PyTorch's names, which slip if a bias is off."""
+    """Returns the arrays without the copies that Paddle lists under PyTorch's names.
+
+    Those names cannot be trusted, since they shift when a bias is switched off.
+    """
     rest = {name: array for name, array in arrays.items() if not PARAMETER.fullmatch(name)}
     for name in sorted(arrays.keys() - rest.keys()):
         if not any(np.array_equal(arrays[name], other, equal_nan=True) for other in rest.values()):
@@ -119,7 +128,11 @@ def _without_paddles_copies(arrays: dict[str, Any], prefix: str) -> dict[str, An
 
 
 def _as_two_biases(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """Equinox's cells have `bias` outside, and the GRU has `bias_n` inside its reset gate."""
+    """Returns an Equinox cell's arrays with PyTorch's two biases, and any others unchanged.
+
+    Equinox's `bias` is our `b_ih`. Its GRU's `bias_n`, which the reset gate multiplies, is the last
+    third of `b_hh`.
+    """
     if arrays.keys() - {"bias_n"} != {"weight_ih", "weight_hh", "bias"}:
         return arrays
     rest = dict(arrays)
@@ -133,7 +146,10 @@ def _as_two_biases(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def _holds_tensor(value: Any) -> bool:
-    """A checkpoint's epoch is no tensor, nor is the table of names in Paddle's files."""
+    """Returns whether an entry of a checkpoint is or contains a tensor.
+
+    A checkpoint's epoch is no tensor, nor is the table of names in Paddle's files.
+    """
     if isinstance(value, Mapping):
         return any(map(_holds_tensor, value.values()))
     if isinstance(value, list | tuple):
@@ -142,7 +158,7 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def _hint(source: Mapping[Any, Any]) -> str:
-    """Says where else the parameters are: under another prefix, or deeper in a checkpoint."""
+    """Returns advice on where the parameters are: under another prefix, or deeper in the source."""
     if not source:
         return "; it is empty, as the state dict of a frozen module is"
     tries = []
@@ -157,6 +173,7 @@ def _hint(source: Mapping[Any, Any]) -> str:
 
 
 def _copy(name: str, value: Any) -> np.ndarray:
+    """Returns a NumPy copy of any library's float tensor."""
     with refusing(f"source's {name} cannot be read", TypeError, RuntimeError):
         if hasattr(value, "detach"):
             value = value.detach().cpu()

@@ -1,4 +1,5 @@
-// What one call has of the GPU: its stream, its context and the kernels loaded there.
+// Gives one custom call its access to the GPU: the stream, its context and the kernels loaded
+// there.
 #pragma once
 
 #include <string>
@@ -8,14 +9,16 @@
 
 namespace jaxrnn::cuda {
 
+// Reads from the driver the properties of a device that the planner needs.
 ffi::Error DescribeGpu(const Driver& driver, int device, Gpu& gpu);
 
-class Device {
+// Keeps a stream's context current from `Open` until it is destroyed.
+class DeviceContext {
  public:
-  explicit Device(Stream stream) : stream_(stream) {}
-  ~Device();
-  Device(const Device&) = delete;
-  Device& operator=(const Device&) = delete;
+  explicit DeviceContext(Stream stream) : stream_(stream) {}
+  ~DeviceContext();
+  DeviceContext(const DeviceContext&) = delete;
+  DeviceContext& operator=(const DeviceContext&) = delete;
 
   // Makes the stream's context current. Must succeed before anything else is used.
   ffi::Error Open();

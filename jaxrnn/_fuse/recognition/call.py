@@ -1,4 +1,10 @@
-"""A recurrence as a network call. Arrays are `[T, *rows, width]`, and flags `[T, *rows, 1]`."""
+"""Replaces a recognised recurrence by the call of an `LSTM`, a `GRU` or a `SimpleRNN`.
+
+The loop is split into what comes before the cell, the cell itself (the core), and what comes after.
+The network then supplies the values of the core that the later part reads.
+
+Arrays here are `[T, *rows, width]`. The booleans that mark resets or skips are `[T, *rows, 1]`.
+"""
 
 import dataclasses
 import functools
@@ -16,18 +22,18 @@ from jaxrnn._core.weights import Weights
 from jaxrnn._fuse.recognition.polynomial import Mismatch, Product, leaves
 from jaxrnn._fuse.recognition.recurrence import Recurrence
 from jaxrnn._fuse.recognition.views import UNITS, View
-from jaxrnn._fuse.recognition.weights import Builder
+from jaxrnn._fuse.recognition.weights import WeightBuilder
 from jaxrnn._ops.loop import fission, graph, normalising
 from jaxrnn._ops.loop.body import Loop, Part, delayed, last_step
 from jaxrnn._ops.loop.graph import Value
 
-# Each has time first. That axis has size 1 for one step, and for what all steps share.
+# Each array has time first. That axis has size 1 for a value that is the same at all steps.
 Sequences: TypeAlias = Mapping[Value, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class NetworkCall:
-    """The runner of a loop's core, when that is a standard cell."""
+    """Runs the core of a loop as a network, once `recurrence.read` has found it to be a cell."""
 
     loop: Loop
     recurrence: Recurrence
@@ -48,15 +54,20 @@ class NetworkCall:
     @functools.cached_property
     def _needs(self) -> list[Value]:
         """The values that the network reads, apart from its first states."""
-        formula, serial = self.recurrence.formula, self.recurrence.step.serial
+        formula, state_dependent = self.recurrence.formula, self.recurrence.step.state_dependent
         views = [flag for case in self.recurrence.cases for flag in case.flags]
         for atom in (atom for gate in formula.from_h + formula.from_x for atom in gate.linear()):
             views += atom[:2] if isinstance(atom, Product) else filter(None, leaves(atom))
-        return list(dict.fromkeys(view.value for view in views if view.value not in serial))
+        values = dict.fromkeys(view.value for view in views)
+        return [value for value in values if value not in state_dependent]
 
     @functools.cached_property
     def _supplies(self) -> dict[Value, tuple[View, str, int]]:
-        """For each value: its view, the moment within a step, and which part of the state it is."""
+        """The values that the network can supply, each with its view, moment and part of the state.
+
+        The moment is "old" before the step, "new" straight after the cell, and "next" after any
+        mask or reset. The part is 0 for h and 1 for c.
+        """
         own = self.recurrence
         moments = {"old": own.formula.states, "next": own.next_states, "new": own.new_states}
         return {
@@ -66,6 +77,7 @@ class NetworkCall:
         }
 
     def __call__(self, core: Part, operands: list[Any]) -> list[jax.Array]:
+        """Returns the final states and the outputs of the core, from its operands."""
         loop = core.loop
         given = dict(zip(loop.arguments, operands, strict=True))
         fixed = [value for value in self._needs if value not in loop.inputs] + list(loop.states)
@@ -84,28 +96,35 @@ class NetworkCall:
         return list(map(as_type, results, loop.result_types))
 
     def _run(self, arrays: Sequences, core: Loop) -> list[jax.Array]:
+        """Builds the network and its arguments, calls it, and returns the core's results."""
         own, reverse, states = self.recurrence, self.loop.reverse, self.recurrence.formula.states
         rows, supplies = sorted(states[0].rows), [self._supplies[v] for v in core.outputs]
         labels: list[int | str] = [*rows, UNITS]
-        builder = Builder(own, arrays, rows, gains_from_16_bits=self.platform != "cpu")
+        builder = WeightBuilder(own, arrays, rows, is_faster_in_16_bits=self.platform != "cpu")
         first = [view.read(arrays[view.value], labels) for view in states]
         if any(part.dtype != builder.dtype for part in first):
             first = [part.astype(widened_type(builder.dtype)) for part in first]
-        steps, (weights, x) = (self.loop.length, *first[0].shape[1:-1]), builder.weights_and_input()
+        weights, x = builder.weights_and_input()
+        steps = (self.loop.length, *first[0].shape[1:-1])  # [T, *rows]
         x = jnp.broadcast_to(x, (*steps, x.shape[-1]))
 
         def holds(flag: View, setting: bool) -> jax.Array:
+            """Returns the steps and rows at which the flag has this setting."""
             array = jnp.broadcast_to(flag.read(arrays[flag.value], labels), (*steps, 1))
             return array if setting else ~array
 
         def where(effect: str) -> jax.Array | None:
             """Returns the steps and rows that have this effect, or None if none can have."""
-            cases = [case.flags for case in own.cases if getattr(case, effect)]
-            found = [functools.reduce(operator.and_, map(holds, c, c.values())) for c in cases]
+            settings = [case.flags for case in own.cases if getattr(case, effect)]
+            found = [
+                functools.reduce(operator.and_, (holds(*pair) for pair in setting.items()))
+                for setting in settings
+            ]
             return functools.reduce(operator.or_, found) if found else None
 
         resets, skips, clears = where("resets"), where("skips"), where("clears")
-        zeroed = clears if clears is None or skips is None else _until_real(clears, skips)
+        # A network resets only before a step, so zeroing after one becomes a reset of the next.
+        zeroed = clears if clears is None or skips is None else _zeroed_steps(clears, skips)
         if zeroed is not None:
             later = delayed(jnp.zeros_like(zeroed[:1]), zeroed, reverse)
             resets = later if resets is None else resets | later
@@ -114,8 +133,10 @@ class NetworkCall:
             seeds = [_zero_where(last_step(resets, False), part) for part in first]
             resets = delayed(jnp.zeros_like(resets[:1]), resets, False)
 
-        # `y` serves for h, except at skipped steps.
-        all_states = any(part or (skips is not None and at != "new") for _, at, part in supplies)
+        # `y` serves for h, except at skipped steps. Anything else takes the states of all steps.
+        needs_c = any(part == 1 for _, _, part in supplies)
+        needs_carried = any(moment != "new" for _, moment, _ in supplies)
+        all_states = needs_c or (skips is not None and needs_carried)
         call = functools.partial(self._call, weights, all_states or own.shows_nan)
         for _ in rows[1:]:  # a network has one axis of rows
             call = jax.vmap(call, 1, 1)
@@ -123,12 +144,15 @@ class NetworkCall:
         carried = [_zero_where(zeroed, part) for part in new]
         if zeroed is not None:
             last = [_zero_where(last_step(zeroed, reverse), part) for part in last]
+        # Where the user's step masks by multiplying, a NaN survives. A network selects and drops
+        # it, so it is put back.
         if own.passes_nan:
             found = delayed(_has_nan(*first), _has_nan(new[0]), reverse)
-            found |= False if skips is None else _has_nan(x)
-            spoilt = lax.cummax(found.astype(jnp.int8), reverse=reverse) > 0
-            new, carried = _with_nan(spoilt, new), _with_nan(spoilt, carried)
-            last = _with_nan(last_step(spoilt, reverse), last)
+            if skips is not None:
+                found |= _has_nan(x)
+            is_nan = lax.cummax(found.astype(jnp.int8), reverse=reverse) > 0
+            new, carried = _with_nan(is_nan, new), _with_nan(is_nan, carried)
+            last = _with_nan(last_step(is_nan, reverse), last)
         elif own.shows_nan and skips is not None:
             new = _with_nan(skips & _has_nan(x, *new), new)
         finals = {v.value: v.write(part, labels)[0] for v, part in zip(states, last, strict=True)}
@@ -164,17 +188,18 @@ def _zero_where(flags: jax.Array | None, array: jax.Array) -> jax.Array:
     return array if flags is None else jnp.where(flags, 0, array)
 
 
-def _until_real(clears: jax.Array, skips: jax.Array) -> jax.Array:
-    """A cleared state stays zero over the skipped steps that follow."""
+def _zeroed_steps(clears: jax.Array, skips: jax.Array) -> jax.Array:
+    """Returns where the state is zero: at each clearing step, and the skipped steps after it."""
     steps = lax.broadcasted_iota(jnp.uint32, clears.shape, 0)
     # The step number orders the codes, and the low bit carries the flag along.
     return lax.cummax(_zero_where(skips, 2 * steps + clears.astype(jnp.uint32))) % 2 == 1
 
 
 def _has_nan(*arrays: jax.Array) -> jax.Array:
+    """Returns for each step and row whether any of the arrays has a NaN there."""
     return functools.reduce(operator.or_, (jnp.isnan(a).any(-1, keepdims=True) for a in arrays))
 
 
 def _with_nan(flags: jax.Array, parts: list[jax.Array]) -> list[jax.Array]:
-    """Puts a NaN back, since a network selects where the user's step multiplies by 0."""
+    """Returns the parts with NaN in the flagged rows."""
     return [jnp.where(flags, jnp.nan, 1).astype(part.dtype) * part for part in parts]

@@ -15,14 +15,14 @@ from jax.interpreters import ad, batching, mlir
 from jaxrnn._core.backend import Choice
 from jaxrnn._core.mesh import device_count, placed_alike, sharding_attributes
 from jaxrnn._ops.activation import formulas
-from jaxrnn._ops.activation.formulas import Function
+from jaxrnn._ops.activation.formulas import ActivationSpec
 from jaxrnn._ops.primitive import lower_by_platform, new_primitive
 
 PIECE = 2**30  # elements in one call of the library, whose tensors must have under 2**31
 
 
-def run(choice: Choice, function: Function, *operands: jax.Array) -> jax.Array:
-    """Of `x`; or the gradient, of `x`, `y`, `dy` and any `accumulate`."""
+def run(choice: Choice, function: ActivationSpec, *operands: jax.Array) -> jax.Array:
+    """Returns the activation of `x`, or its gradient if given `x, y, dy[, accumulate]`."""
     return activation_p.bind(*placed_alike(operands), choice=choice, function=function)[0]
 
 
@@ -31,10 +31,13 @@ def _result_types(x: Any, *operands: Any, **params: Any) -> list[Any]:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    call, function = (
-        functools.partial(run, params["choice"], params["function"]),
-        params["function"],
-    )
+    """Returns the result and its tangent, for a forward or a backward call.
+
+    A backward call computes `accumulate + dy * f'(x)`. Its tangent has a term for `accumulate`, one
+    for `x` and `y` (the curvature), and one for `dy`, which is another backward call.
+    """
+    function = params["function"]
+    call = functools.partial(run, params["choice"], function)
     result = call(*primals)
     if len(primals) == 1:
         return [result], [call(*primals, result, *map(ad.instantiate_zeros, tangents))]
@@ -51,8 +54,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, choice: Choice, function: Function
+    cotangents: Sequence[Any], *operands: Any, choice: Choice, function: ActivationSpec
 ) -> list[Any]:
+    """Transposes a backward call, which is linear in `dy` and `accumulate`."""
     x, y, dy, *accumulate = operands
     given = ad.instantiate_zeros(cotangents[0])
     to_dy = run(choice, function, x, y, given) if ad.is_undefined_primal(dy) else None
@@ -60,7 +64,12 @@ def _transpose(
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, choice: Choice, function: Function
+    axis: Any,
+    operands: Sequence[Any],
+    dims: Sequence[Any],
+    *,
+    choice: Choice,
+    function: ActivationSpec,
 ) -> tuple[list[jax.Array], list[int | None]]:
     if len(set(dims)) == 1:
         return [run(choice, function, *operands)], [dims[0]]
@@ -76,10 +85,14 @@ def _lower(
     context: Any,
     *operands: Any,
     choice: Choice,
-    function: Function,
+    function: ActivationSpec,
     shardable: bool = False,
 ) -> Any:
-    """XLA can keep any axis of a custom call sharded but the last, so a mesh gets one more."""
+    """Lowers the primitive as the vendor's custom call.
+
+    XLA can keep any axis of a custom call sharded but the last. On a mesh the arrays therefore get
+    a last axis of size 1, and the primitive is bound again with `shardable` set.
+    """
 
     def with_one_more_axis(*arrays: jax.Array) -> list[jax.Array]:
         longer = (array[..., None] for array in arrays)
