@@ -5,6 +5,7 @@ import os
 import jax
 import pytest
 
+import jaxrnn
 from jaxrnn._choice import choose
 
 pytest_plugins = ["gpu_fixtures", "missing_libraries"]
@@ -43,4 +44,11 @@ def unsettled():
 def lenient_promotion():
     """For other libraries, which rely on JAX's default rules."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
+def on_the_kernel():
+    """Puts loops on the general kernel even if they are so small that XLA would be faster."""
+    with jaxrnn.default_implementation("cpu"):
         yield

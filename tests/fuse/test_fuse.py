@@ -187,9 +187,9 @@ def with_print(h):
 
 OBSTACLES = {
     "sort": lambda h: jnp.sort(h),
-    "argmax": lambda h: jax.nn.one_hot(h.argmax(-1), 5, dtype=h.dtype),
+    "cumsum": lambda h: jnp.cumsum(h, -1),
     "debug_callback": with_print,
-    "int32": lambda h: (h * 4).astype("int32").astype(h.dtype),
+    "uint32": lambda h: (h * 4).astype("uint32").astype(h.dtype),
 }
 
 

@@ -30,7 +30,7 @@ def elman(u, xs):
 
 def kernels(function, *args):
     calls = custom_calls(jax.jit(lambda *args: function(*args)).lower(*args).as_text())
-    return sorted(name.removeprefix("jaxrnn_").removesuffix("_v1") for name in calls)
+    return sorted(name.removeprefix("jaxrnn_").rpartition("_v")[0] for name in calls)
 
 
 def decisions(caplog, function, *args):
@@ -154,7 +154,7 @@ def test_keras_trains_the_same_inside_fusing(caplog):
         (routes, "fastest", 2),
         (primitive, "bind", 2),
         (primitive, "_saving_less", 2),
-        (jaxrnn._backends.general_kernel, "_packed", 2),
+        (jaxrnn._backends.general_kernel, "_call", 2),
     ],
     ids=["deciding", "tracing", "deriving", "lowering"],
 )

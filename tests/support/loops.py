@@ -11,17 +11,21 @@ import jaxrnn
 KERNEL = "jaxrnn_loop_v2"
 
 
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype("float32") / 2
+
+
 def arguments(steps=6, batch=3, inputs=4, hidden=5, dtype="float32"):
     rng = np.random.default_rng(0)
 
-    def noise(*shape):
+    def draw(*shape):
         return (rng.normal(size=shape) / (shape[0] ** 0.5 if len(shape) == 2 else 2)).astype(dtype)
 
     shapes = {"w": (inputs + hidden, 2 * hidden), "gain": (1, 2 * hidden), "v": (hidden, hidden)}
     return (
-        {k: noise(*shape) for k, shape in shapes.items()},
-        noise(batch, hidden),
-        noise(steps, batch, inputs),
+        {k: draw(*shape) for k, shape in shapes.items()},
+        draw(batch, hidden),
+        draw(steps, batch, inputs),
     )
 
 

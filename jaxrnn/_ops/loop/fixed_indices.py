@@ -77,7 +77,10 @@ def _with_batch_axis(op: Op, loop: Loop, not_fixed: set[Value]) -> Graph | None:
         return None
     still_collapsed = tuple(axis for axis in collapsed if axis != indexed[0])
     numbers = type(numbers)(numbers[0], still_collapsed, indexed[1:], indexed[:1], (0,))
-    batched = op.with_params(dimension_numbers=numbers, indices_are_sorted=False)
+    # Each row has one index, so none occurs twice, and the derivative of a write is simple.
+    batched = op.with_params(
+        dimension_numbers=numbers, indices_are_sorted=False, unique_indices=True
+    )
 
     def apply(array: Any, *rest: Any) -> Sequence[Any]:
         columns, updates = rest[: len(others)], rest[len(others) :]

@@ -104,7 +104,7 @@ class Access:
         """Returns the entries, with each index clamped into range, and whether it was in range."""
         shape = [self.block_shape[n] for n in self.outer]
         of_indices = [place for place, n in enumerate(self.outer) if n not in self.window.values()]
-        dtype = jnp.promote_types(starts[0].dtype, jnp.int32)
+        dtype = np.promote_types(starts[0].dtype, jnp.int32)
         clamped, is_inside = {}, jnp.ones(shape, bool)
         for axis, start in zip(self.indexed, starts, strict=True):
             start = lax.broadcast_in_dim(start.astype(dtype), shape, of_indices)
