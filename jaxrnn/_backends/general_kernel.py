@@ -25,7 +25,7 @@ native.keep_batch_sharded((TARGET,))
 
 
 def run(translation: Translation, devices: int, part: Part, operands: list[Any]) -> list[Any]:
-    """XLA may spread the rows and groups over `devices`."""
+    """Runs a part on the kernel, and returns its results. XLA may spread it over `devices`."""
     loop = part.loop
     known = dict(zip(loop.arguments, operands, strict=True))
     arrays = graph.evaluate(loop.ops, known, [buffer.value for buffer in translation.operands])
@@ -44,6 +44,7 @@ def run(translation: Translation, devices: int, part: Part, operands: list[Any])
 
 
 def _call(translation: Translation, devices: int, steps: Any, *arrays: Any) -> list[Any]:
+    """Puts the operands in the kernel's layout, emits the custom call, and unpacks its results."""
     axes, floats = translation.axes, translation.dtype
     groups = [axes.sizes[axis] for axis in axes.groups]
     rows, shared = math.prod(axes.sizes[axis] for axis in axes.rows), (1,) * len(groups)

@@ -144,9 +144,9 @@ def _general_runner(loop: Loop) -> Function:
 def _only_adds_up(loop: Loop) -> bool:
     """Returns whether every state is a total or a counter, which nothing reads before the end."""
     added = {op.outputs[0] for op in loop.ops if op.name in ("add", "sub")}
-    serial = loop.downstream(loop.states)
-    is_total = serial - set(loop.states) == set(loop.next_states) <= added
-    return is_total and serial.isdisjoint(loop.outputs)
+    state_dependent = loop.downstream(loop.states)
+    is_total = state_dependent - set(loop.states) == set(loop.next_states) <= added
+    return is_total and state_dependent.isdisjoint(loop.outputs)
 
 
 def _is_too_small(loop: Loop) -> bool:

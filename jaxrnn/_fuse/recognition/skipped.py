@@ -41,7 +41,7 @@ def check_discarded(loop: Loop, reader: Reader, new_states: Sequence[View]) -> N
             raise Mismatch(_USED)
         rows = {_output_axis(op, reached, n): axis for n, axis in rows.items()}
         own = operations.of(op)
-        keeps_rows = own.kind is not operations.Kind.REARRANGEMENT or op.name in _MOVES
+        keeps_rows = own.category is not operations.Category.REARRANGEMENT or op.name in _MOVES
         if not ((own.has_finite_slope and keeps_rows) or is_relu(op)):
             raise Mismatch(_USED)
         if any(value in tainted for value in _inputs_used(op, rows, reader)):

@@ -117,7 +117,9 @@ def _before(op: Op, view: View) -> View | None:
         return None
     first, params, axes = op.inputs[0], op.params, list(view.axes)
     match op.name:
-        case _ if (own := operations.of(op)).kind is operations.Kind.IDENTITY and own.is_linear:
+        case _ if (
+            own := operations.of(op)
+        ).category is operations.Category.IDENTITY and own.is_linear:
             pass
         case "broadcast_in_dim":
             kept = tuple(axes[n] for n in params["broadcast_dimensions"])

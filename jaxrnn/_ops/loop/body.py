@@ -1,4 +1,4 @@
-"""A scan, as a graph of one step."""
+"""Holds a scan as the graph of one step, and answers questions about what depends on what."""
 
 import dataclasses
 import functools
@@ -34,8 +34,9 @@ def reason_for(error: Exception) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Loop:
-    """Its operands are arrays for `arguments`, and its results those for `results`.
+    """A scan. Its `states` are JAX's carry, its `inputs` the `xs` and its `outputs` the `ys`.
 
+    To run it, a caller gives an array for each of `arguments`, and gets one for each of `results`.
     The values have the shapes of one step. The arrays for `inputs` and `outputs` have time first.
     """
 
@@ -86,21 +87,26 @@ class Loop:
 
     @functools.cached_property
     def cycles(self) -> dict[tuple[Value, ...], set[Value]]:
-        """Each group of states that depend on each other, and the values by which they do.
+        """For each group of states that depend on each other, the values through which they do.
 
         A group comes after those that it reads. Sets of states are bit masks here, since a
         training loop carries hundreds of states through thousands of operations.
         """
+        # `reads` tells which old states each value depends on within one step.
         reads = {state: 1 << n for n, state in enumerate(self.states)}
         for op in self.ops:
             mask = functools.reduce(operator.or_, (reads.get(v, 0) for v in op.inputs), 0)
             reads |= dict.fromkeys(op.outputs, mask)
+        # `closure` tells which states each state depends on, over any number of steps (Warshall's
+        # method). States with equal closures form a group, whose bits are in `members`.
         closure = [1 << n | reads.get(new, 0) for n, new in enumerate(self.next_states)]
         for k in range(len(closure)):
             closure = [mask | closure[k] if mask >> k & 1 else mask for mask in closure]
         members = dict.fromkeys(sorted(closure, key=int.bit_count), 0)
         for n, mask in enumerate(closure):
             members[mask] |= 1 << n
+        # `feeds` tells which groups' next states each value contributes to. A value lies on a
+        # group's cycle if it both reads and feeds that group.
         feeds: dict[Value, int] = {}
         for new, mask in zip(self.next_states, closure, strict=True):
             feeds[new] = feeds.get(new, 0) | members[mask]
@@ -124,6 +130,7 @@ class Loop:
         return dataclasses.replace(self, **fields)
 
     def keeping(self, states: Sequence[bool]) -> "Loop":
+        """Returns the loop with only the flagged states."""
         old, new = (tuple(itertools.compress(v, states)) for v in (self.states, self.next_states))
         return self.replace(states=old, next_states=new)
 
@@ -138,6 +145,7 @@ class Loop:
         return loop.replace(ops=graph.ancestors(self.ops, loop.results, set(loop.arguments)))
 
     def reading(self, renamed: Mapping[Value, Value]) -> "Loop":
+        """Returns the loop with some values replaced wherever they are read."""
         ops = tuple(op.reading(renamed) for op in self.ops)
         return self._with_step(Graph(ops, (), tuple(renamed.get(v, v) for v in self.results)))
 
@@ -185,7 +193,8 @@ class Loop:
         return Part(self).as_scan(list(operands))
 
     def scan(self, step: Callable[..., Any], first: Any, inputs: Any) -> tuple[Any, Any]:
-        """`lax.scan` takes a symbolic length only from an input."""
+        """Calls `lax.scan` on a step, with this loop's length, direction and unrolling."""
+        # `lax.scan` takes a symbolic length only from an input, so one is made up for that.
         length, clock = self.length, None
         if jax.export.is_symbolic_dim(length):
             length, clock = None, jnp.empty(self.length, bool)
@@ -215,6 +224,7 @@ class Part:
     terms: tuple[Value, ...] = ()
 
     def as_scan(self, operands: list[Any]) -> list[Any]:
+        """Runs the part as a `lax.scan`, which carries the sums beside the states."""
         loop, count = self.loop, len(self.loop.states)
         arrays = dict(zip(loop.arguments, operands, strict=True))
 
@@ -247,6 +257,7 @@ def over_time(loop: Loop, arrays: Any, sequences: Iterable[Value], wanted: Any) 
 
 
 def last_step(sequence: jax.Array, reverse: bool) -> jax.Array:
+    """Returns what a sequence holds at the step that is taken last, with a time axis of 1."""
     steps = sequence.shape[0]
     return lax.slice_in_dim(sequence, *((0, 1) if reverse else (steps - 1, steps)))
 

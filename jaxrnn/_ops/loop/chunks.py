@@ -46,6 +46,7 @@ def differentiated_as(function: Function, other: Function) -> Function:
 
 
 def _jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """Returns `jax.jvp` of a function, in only the operands whose tangents are not zero."""
     moving = {n: t for n, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
     def of_moving(some: dict[int, Any]) -> list[Any]:
@@ -55,6 +56,7 @@ def _jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) ->
 
 
 def _in_chunks(loop: Loop, steps: int, build: Any, operands: Sequence[Any]) -> list[Any]:
+    """Runs the loop `steps` steps at a time, and writes each chunk's outputs into place."""
     given, count = dict(zip(loop.arguments, operands, strict=True)), len(loop.states)
 
     def advance(done: Any, length: int, carry: list[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from jax import lax
 from jaxrnn._ops.loop import graph, operations
 from jaxrnn._ops.loop.body import Function, Loop
 from jaxrnn._ops.loop.graph import Op, Value
-from jaxrnn._ops.loop.operations import Kind
+from jaxrnn._ops.loop.operations import Category
 
 # A real array by itself, or a complex one as its real and imaginary parts.
 Parts: TypeAlias = tuple[Any, ...]
@@ -114,7 +114,9 @@ def _on_parts(op: Op, operands: list[Parts]) -> list[Parts]:
                 (size * lax.cos(first[1]), jnp.where(first[1] == 0, 1, size) * lax.sin(first[1]))
             ]
     operation = operations.of(op)
-    is_linear = operation.is_linear or operation.kind is Kind.IDENTITY or op.name == "select_n"
+    is_linear = (
+        operation.is_linear or operation.category is Category.IDENTITY or op.name == "select_n"
+    )
     if is_linear and op.name != "convert_element_type":
         real, imaginary = (op.apply(*(x[n] for x in operands)) for n in (0, -1))
         return list(zip(real, imaginary, strict=True))

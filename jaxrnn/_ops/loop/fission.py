@@ -17,13 +17,16 @@ from jaxrnn._ops.loop.body import Part, Runner, delayed, last_step, over_time
 from jaxrnn._ops.loop.graph import Environment, Value
 
 Values: TypeAlias = Collection[Value]
-# If all steps run at once, how many times their own sequences a value may take; and a number of
-# elements that it may always take.
-MOST_GROWTH, _SMALL = 16, 1 << 24
+# Running all steps at once stores each value for every step. A value may be this many times as large
+# as the loop's own states, inputs and outputs together. Both limits here are estimates.
+MOST_GROWTH = 16
+_SMALL = 1 << 24  # elements, over all steps, that any value may have
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
+    """A loop, and three loops that compute the same when each feeds the next."""
+
     whole: Part
     before: Part
     core: Part
@@ -48,7 +51,7 @@ class Split:
         return ends + [sums[term] for term in self.whole.terms]
 
     def around(self, run_core: Runner, _: Part, operands: list[Any]) -> list[Any]:
-        """Given the core's runner, this is a runner for the whole. XLA runs the other parts."""
+        """Runs the whole, with `run_core` for the core and XLA for the other two parts."""
         return self.run((in_jax, run_core, in_jax), operands)
 
     @property
@@ -63,8 +66,9 @@ class Split:
 
 
 def split(whole: Part, early: Values, core: Values, reads: Values = ()) -> Split:
-    """`early` and its sources go before the core. All else that `core` lacks goes after it.
+    """Splits a loop, so that `early` and its sources go before the core.
 
+    Of the other values, those in `core` form the core, and the rest go after it.
     The core gets the inputs that its operations read, and any further ones in `reads`.
     """
     loop = whole.loop
@@ -73,6 +77,7 @@ def split(whole: Part, early: Values, core: Values, reads: Values = ()) -> Split
     known = {*loop.inputs, *before}
 
     def part(own: set[Value], given: set[Value], outputs: Any, terms: Any = ()) -> Part:
+        """Returns the loop over the states in `own`, with inputs from among the `given`."""
         cut = loop.keeping([state in own for state in loop.states])
         cut = cut.replace(outputs=tuple(dict.fromkeys(outputs)))
         ops = graph.ancestors(loop.ops, [*cut.results, *terms], given)
@@ -94,16 +99,19 @@ def split(whole: Part, early: Values, core: Values, reads: Values = ()) -> Split
 def around_products(whole: Part, operands: list[Any]) -> list[Any]:
     """Leaves only the recurrence in XLA's loop. Each other product is then one, over all steps."""
     loop = whole.loop
-    serial, recurrent = loop.downstream(loop.states), loop.upstream(loop.states)
+    state_dependent, recurrent = loop.downstream(loop.states), loop.upstream(loop.states)
     products = [op.outputs[0] for op in loop.ops if op.name == "dot_general"]
-    early = [v for v in products if v in loop.varying - serial and v in recurrent]
+    early = [v for v in products if v in loop.varying - state_dependent and v in recurrent]
     late = [v for v in (*products, *whole.terms) if v in loop.varying - recurrent]
     parts = split(whole, early, loop.varying - loop.downstream(late))
     return parts.around(Part.as_scan, whole, operands)
 
 
 def in_jax(part: Part, operands: list[Any], run_cycle: Runner = Part.as_scan) -> list[Any]:
-    """Runs all steps at once where that is safe. What must take turns goes to `run_cycle`."""
+    """Runs a part in plain JAX, for all steps at once where that is safe.
+
+    Each group of states that must go step by step is split off, and given to `run_cycle`.
+    """
     loop, producers = part.loop, graph.producers(part.loop.ops)
     sums = [op for op in map(producers.get, part.terms) if op and totals.is_reduction(op, loop)]
     at_once = {op.outputs[0]: op for op in sums if op.name != "reduce_sum"}
@@ -154,6 +162,7 @@ def _has_closed_form(part: Part) -> bool:
 
 
 def _in_closed_form(part: Part, operands: list[Any]) -> list[Any]:
+    """Runs a counter as a cumulative sum, or a delay as a shift, with no loop."""
     loop, (state,) = part.loop, part.loop.states
     arrays = dict(zip(loop.arguments, operands, strict=True))
     first = lax.expand_dims(arrays[state], [0])

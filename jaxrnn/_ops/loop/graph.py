@@ -26,7 +26,7 @@ _PUBLIC_NAMES |= {"custom_jvp_call": "custom_jvp", "custom_vjp_call": "custom_vj
 
 
 class Value:
-    """Equal only to itself. A literal holds its array."""
+    """An operand or result of an operation. It equals only itself. A literal holds its array."""
 
     __slots__ = ("aval", "literal")
 
@@ -47,12 +47,14 @@ Environment: TypeAlias = dict[Value, Any]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
+    """One equation of a jaxpr, with `Value`s in place of its variables."""
+
     primitive: Primitive
     params: dict[str, Any]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     equation: JaxprEqn
-    origin: JaxprEqn  # as the user wrote it: this equation, or the call of a JAX function with it
+    origin: JaxprEqn  # what the user wrote: this equation, or the call of JAX's that contains it
 
     @property
     def name(self) -> str:
@@ -63,7 +65,7 @@ class Op:
 
     @functools.cached_property
     def jaxprs(self) -> list[Any]:
-        """The programs within it. A call has exactly one."""
+        """The programs that the operation contains. A call has exactly one."""
         if self.primitive.name == _HIGH_LEVEL_CALL:
             expand = functools.partial(self.primitive.to_lojax, **self.params)
             with self.equation.ctx.manager:
@@ -74,19 +76,21 @@ class Op:
 
     @property
     def inside(self) -> list["Op"]:
-        """The operations of the programs within it."""
+        """The operations of the programs that this one contains."""
         return [op for jaxpr in self.jaxprs for op in read(jaxpr).ops]
 
     def replace(self, **fields: Any) -> "Op":
         return dataclasses.replace(self, **fields)
 
     def reading(self, renamed: Mapping[Value, Value]) -> "Op":
+        """Returns the operation with some of its inputs replaced."""
         return self.replace(inputs=tuple(renamed.get(v, v) for v in self.inputs))
 
     def with_params(self, **params: Any) -> "Op":
         return self.replace(params=self.params | params)
 
     def apply(self, *arrays: Any) -> Sequence[Any]:
+        """Binds the primitive to arrays, under the source line and scopes that it had before."""
         source, params = self.equation.source_info, self.primitive.get_bind_params(self.params)
         names = source_info_util.current_name_stack() + source.name_stack
         place = source_info_util.user_context(source.traceback, name_stack=names)
@@ -104,6 +108,8 @@ class Op:
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
+    """Operations in an order in which they can run. Calling the graph runs them."""
+
     ops: tuple[Op, ...]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -113,11 +119,12 @@ class Graph:
 
 
 def is_call(op: Op) -> bool:
-    """Returns whether its operations give the same values without it. Derivatives may differ."""
+    """Returns whether an operation only calls a program, perhaps with a derivative rule."""
     return op.name in _PLAIN_CALLS or op.name in _CALLS_WITH_RULES
 
 
 def has_custom_vjp(op: Op) -> bool:
+    """Returns whether an operation has a reverse-mode rule of the user's, at any depth."""
     return op.name == "custom_vjp_call" or any(map(has_custom_vjp, op.inside))
 
 
@@ -164,16 +171,17 @@ def traced(function: Callable[..., Sequence[Any]], inputs: Sequence[Value]) -> G
 
 
 def replayed(function: Callable[..., Sequence[Any]], arrays: Sequence[Any]) -> Graph:
-    """Returns a function like this one that is traced already, with its calls and their scopes."""
+    """Traces a function now, and returns a graph that does the same, with its calls closed."""
     return read(jax.make_jaxpr(function)(*map(jax.typeof, arrays)))
 
 
 def nominal(size: Any) -> int:
-    """Returns a size for estimates, in which a symbolic one counts as a usual one."""
+    """Returns a size for use in estimates. A symbolic size counts as 16."""
     return 16 if jax.export.is_symbolic_dim(size) else size
 
 
 def elements(values: Iterable[Value]) -> int:
+    """Returns how many elements the values have together, for use in estimates."""
     return sum(math.prod(map(nominal, value.shape)) for value in values)
 
 
@@ -208,6 +216,7 @@ def number(value: Value, producers: Mapping[Value, Op]) -> float | None:
 
 
 def producers(ops: Iterable[Op]) -> dict[Value, Op]:
+    """Returns the operation that computes each value."""
     return {value: op for op in ops for value in op.outputs}
 
 
@@ -231,7 +240,7 @@ def descendants(ops: Iterable[Op], sources: Iterable[Value]) -> set[Value]:
 
 
 def evaluate(ops: Sequence[Op], known: Environment, wanted: Sequence[Value]) -> list[Any]:
-    """Runs only those operations that `wanted` needs."""
+    """Returns the arrays of the `wanted` values. It runs only the operations that they need."""
     arrays = dict(known)
 
     def array_of(value: Value) -> Any:

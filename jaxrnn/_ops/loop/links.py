@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxrnn._ops.loop import operations
 from jaxrnn._ops.loop.graph import Op, Value
-from jaxrnn._ops.loop.operations import Kind
+from jaxrnn._ops.loop.operations import Category
 
 
 @dataclasses.dataclass
@@ -25,7 +25,7 @@ def links_of(op: Op, varying: set[Value]) -> Links:
     source, result = (range(len(v.shape)) for v in (op.inputs[0], op.outputs[0]))
     if op.name == "dot_general":
         return _product_links(op, varying)
-    if operations.of(op).kind is Kind.REDUCTION:
+    if operations.of(op).category is Category.REDUCTION:
         kept = [n for n in source if n not in params["axes"]]
         how = "summed" if op.name == "reduce_sum" else "mixed"
         return Links([source, kept], **{how: params["axes"]})

@@ -22,12 +22,13 @@ _HIGHEST_POWER = 16
 def normalised(loop: Loop, default: str | None = None) -> Loop:
     """Returns the loop with each value computed once, by the plainest operations.
 
-    Calls with derivative rules of their own stay closed. `default` is `single_step`'s.
+    Calls with derivative rules of their own stay closed. `default` names the implementation that
+    `None` now stands for.
     """
     while loop is not (opened := loop.rewritten(lambda op: _opened(op, default))):
         loop = opened
     loop = _without_repeats(loop)
-    producers, serial = graph.producers(loop.ops), loop.downstream(loop.states)
+    producers, state_dependent = graph.producers(loop.ops), loop.downstream(loop.states)
     unknown = [v for op in loop.ops if op.name == "dim_as_value" for v in op.outputs]
     not_fixed = graph.descendants(loop.ops, [*loop.arguments, *unknown])
 
@@ -36,7 +37,11 @@ def normalised(loop: Loop, default: str | None = None) -> Loop:
             return fixed_indices.simplified(op, loop, not_fixed)
         if op.name == "pow":
             return _as_products(op, graph.number(op.inputs[1], producers))
-        return _product_by_parts(op, producers, loop, serial) if op.name == "dot_general" else None
+        return (
+            _product_by_parts(op, producers, loop, state_dependent)
+            if op.name == "dot_general"
+            else None
+        )
 
     simple = loop.rewritten(simpler)
     return simple.replace(ops=graph.ancestors(simple.ops, simple.results))
@@ -67,6 +72,7 @@ def single_step(op: Op, default: str | None) -> Callable[..., list[Any]] | None:
 
 
 def _once(loop: Loop, *operands: Any) -> list[Any]:
+    """Runs a loop of one step, without a scan."""
     arrays = dict(zip(loop.arguments, operands, strict=True))
     arrays |= {v: lax.squeeze(arrays[v], [0]) for v in loop.inputs}
     results, count = graph.evaluate(loop.ops, arrays, loop.results), len(loop.states)
@@ -79,7 +85,7 @@ def _opened(op: Op, default: str | None) -> Graph | None:
 
 
 def _without_repeats(loop: Loop) -> Loop:
-    """A mask that is computed once for each state, say, becomes one value."""
+    """Merges equal operations. A mask that is computed for each state, say, becomes one value."""
     seen: dict[Any, Op] = {}
     renamed: dict[Value, Value] = {}
     for op in graph.ancestors(loop.ops, loop.results):
@@ -91,7 +97,7 @@ def _without_repeats(loop: Loop) -> Loop:
 
 
 def _as_products(power: Op, exponent: float | None) -> Graph | None:
-    """XLA makes products of `x ** 2.0` and a root of `x ** 0.5`, which are far quicker."""
+    """Writes `x ** 2.0` as a product and `x ** 0.5` as a root, as XLA does for speed."""
     x = power.inputs[0]
     if not exponent or not operations.is_float(x) or x.aval != power.outputs[0].aval:
         return None
@@ -102,14 +108,16 @@ def _as_products(power: Op, exponent: float | None) -> Graph | None:
     return None
 
 
-def _product_by_parts(op: Op, producers: Any, loop: Loop, serial: set[Value]) -> Graph | None:
+def _product_by_parts(
+    op: Op, producers: Any, loop: Loop, state_dependent: set[Value]
+) -> Graph | None:
     """Makes `concatenate([x, h]) @ w` a sum of products, of which only one is recurrent."""
     side = op.inputs[1] in loop.varying
     join, weights = producers.get(op.inputs[side]), op.inputs[not side]
     axes = op.params["dimension_numbers"][0]
     if join is None or join.name != "concatenate" or weights in loop.varying:
         return None
-    is_mixed = len({part in serial for part in join.inputs}) == 2
+    is_mixed = len({part in state_dependent for part in join.inputs}) == 2
     is_wide = op.outputs[0].dtype.itemsize >= 4  # or each part's sum would be rounded
     if not (is_mixed and is_wide and tuple(axes[side]) == (join.params["dimension"],)):
         return None
@@ -132,7 +140,10 @@ def unshared(loop: Loop) -> list[Value]:
 
 
 def hoisted(loop: Loop, operands: Sequence[Any]) -> tuple[Loop, list[Any]]:
-    """Computes once, here, what no step changes. Broadcasts stay, as they cost nothing there."""
+    """Computes what no step changes, and returns the remaining loop with its operands.
+
+    Broadcasts stay in the loop, where they cost nothing.
+    """
     from_constants = graph.descendants(loop.ops, loop.constants)
     producers = graph.producers(loop.ops)
 

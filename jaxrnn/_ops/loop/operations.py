@@ -21,7 +21,9 @@ _TYPES = {*ROUNDINGS, np.dtype(np.float64), np.dtype(bool)}
 _TYPE_WITH_BITS = {(jnp.finfo(t).nexp, jnp.finfo(t).nmant): t for t in _TYPES if t.kind != "b"}
 
 
-class Kind(enum.Enum):
+class Category(enum.Enum):
+    """How the general kernel treats an operation."""
+
     IDENTITY = enum.auto()  # keeps its operand's values, but for any rounding
     ELEMENTWISE = enum.auto()
     REDUCTION = enum.auto()
@@ -32,9 +34,12 @@ class Kind(enum.Enum):
 
 
 class Operation(NamedTuple):
-    kind: Kind
-    # An elementwise operation's takes `do(code, *operands)`, the operands and the parameters.
-    # A rearrangement's takes its result's shape, the operands' addresses and the parameters.
+    """What the rewrites and the kernel know about one of JAX's primitives."""
+
+    category: Category
+    # For an elementwise operation, `emit` takes a function `do(code, *operands)` that emits one
+    # instruction, then the operands and the parameters. For a rearrangement, it takes the result's
+    # shape, the operands' addresses and the parameters. Both return the result's addresses.
     emit: Callable[..., Any] = NotImplemented
     rounds: bool = False  # its result may need more digits than its operands have
     is_linear: bool = False  # in all its operands together, and so is its derivative
@@ -88,7 +93,7 @@ _ROUNDING: dict[str, Callable[..., Any]] = {
 
 
 def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
-    """An axis of the batch has one address, and only a whole slice."""
+    """Slices an array of addresses. An axis of the batch has one address, and is taken whole."""
     bounds = zip(start_indices, limit_indices, strides or [1] * x.ndim, x.shape, strict=True)
     return x[tuple(slice(None) if size == 1 else slice(*b) for *b, size in bounds)]
 
@@ -127,7 +132,7 @@ _REARRANGEMENTS: dict[str, Callable[..., Any]] = {
 _COPIES = ("convert_element_type", "copy", "pvary", "reshard", "sharding_constraint")
 _MARKS = ("name", "stage", "stop_gradient", "reduce_precision")
 _SUMS = ("add", "add_any", "sub", "neg")
-_GENTLE = (*_SUMS, "mul", "max", "tanh", "logistic", "select_n")
+_FINITE_SLOPES = (*_SUMS, "mul", "max", "tanh", "logistic", "select_n")
 _SERIAL = ("cond", "while", "scan", "custom_linear_solve", "rng_bit_generator", "rng_uniform")
 # These take far longer than one pass over their arrays.
 HEAVY = (
@@ -135,32 +140,35 @@ HEAVY = (
     *("lu", "qr", "svd", "eig", "eigh", "schur", "triangular_solve", "tridiagonal_solve"),
 )
 _JAXS_OWN = (p for m in (lax, primitives) for p in vars(m).values() if isinstance(p, Primitive))
-_UNKNOWN = Operation(Kind.OTHER, is_mappable=False)
+_UNKNOWN = Operation(Category.OTHER, is_mappable=False)
 
 # A later row replaces an earlier one of the same name.
 OPERATIONS: dict[str, Operation] = {
-    **{own.name: Operation(Kind.OTHER) for own in _JAXS_OWN if own.name not in _SERIAL},
-    "psum_invariant": Operation(Kind.OTHER, is_linear=True),
-    **dict.fromkeys(_COPIES, Operation(Kind.IDENTITY, is_linear=True, has_finite_slope=True)),
-    **dict.fromkeys(_MARKS, Operation(Kind.IDENTITY)),
+    **{own.name: Operation(Category.OTHER) for own in _JAXS_OWN if own.name not in _SERIAL},
+    "psum_invariant": Operation(Category.OTHER, is_linear=True),
+    **dict.fromkeys(_COPIES, Operation(Category.IDENTITY, is_linear=True, has_finite_slope=True)),
+    **dict.fromkeys(_MARKS, Operation(Category.IDENTITY)),
     **{
-        name: Operation(Kind.ELEMENTWISE, emit, name in _ROUNDING, name in _SUMS, name in _GENTLE)
+        name: Operation(
+            Category.ELEMENTWISE, emit, name in _ROUNDING, name in _SUMS, name in _FINITE_SLOPES
+        )
         for name, emit in (_EXACT | _ROUNDING).items()
     },
-    **{f"reduce_{name}": Operation(Kind.REDUCTION) for name in ("max", "min", "or", "and")},
-    **dict.fromkeys(("argmax", "argmin"), Operation(Kind.REDUCTION)),
-    "rem": Operation(Kind.ELEMENTWISE),
-    "gather": Operation(Kind.LOOKUP),
-    "reduce_sum": Operation(Kind.REDUCTION, rounds=True, is_linear=True),
+    **{f"reduce_{name}": Operation(Category.REDUCTION) for name in ("max", "min", "or", "and")},
+    **dict.fromkeys(("argmax", "argmin"), Operation(Category.REDUCTION)),
+    "rem": Operation(Category.ELEMENTWISE),
+    "gather": Operation(Category.LOOKUP),
+    "reduce_sum": Operation(Category.REDUCTION, rounds=True, is_linear=True),
     **{
-        name: Operation(Kind.REARRANGEMENT, emit, is_linear=True, has_finite_slope=True)
+        name: Operation(Category.REARRANGEMENT, emit, is_linear=True, has_finite_slope=True)
         for name, emit in _REARRANGEMENTS.items()
     },
-    "dot_general": Operation(Kind.PRODUCT, rounds=True, has_finite_slope=True),
+    "dot_general": Operation(Category.PRODUCT, rounds=True, has_finite_slope=True),
 }
 
 
 def of(op: Op) -> Operation:
+    """Returns an operation's row of the table."""
     return OPERATIONS.get(op.name, _UNKNOWN)
 
 
@@ -202,7 +210,10 @@ def can_share(op: Op) -> bool:
     if op.name == "convert_element_type" and is_float(op.inputs[0]):
         return not is_float(op.outputs[0]) or rounded_type(op) is None
     result = [value.dtype for value in op.outputs]
-    return np.float16 not in result or of(op).kind in (Kind.IDENTITY, Kind.REARRANGEMENT)
+    return np.float16 not in result or of(op).category in (
+        Category.IDENTITY,
+        Category.REARRANGEMENT,
+    )
 
 
 def is_held(value: Value) -> bool:
@@ -211,15 +222,15 @@ def is_held(value: Value) -> bool:
 
 
 def _takes_integers(op: Op) -> bool:
-    if of(op).kind is Kind.ELEMENTWISE:
+    if of(op).category is Category.ELEMENTWISE:
         return op.name in integers.FORMULAS
-    is_move = of(op).kind in (Kind.IDENTITY, Kind.REARRANGEMENT, Kind.LOOKUP)
+    is_move = of(op).category in (Category.IDENTITY, Category.REARRANGEMENT, Category.LOOKUP)
     return is_move or op.name in ("reduce_sum", "reduce_max", "reduce_min")
 
 
 def is_known(op: Op) -> bool:
     """Returns whether the general kernel has this operation, with these types and parameters."""
-    if of(op).kind is Kind.OTHER or not all(map(is_held, op.inputs + op.outputs)):
+    if of(op).category is Category.OTHER or not all(map(is_held, op.inputs + op.outputs)):
         return False
     param = op.params.get
     if any(value.dtype in integers.TYPES for value in op.inputs) and not _takes_integers(op):

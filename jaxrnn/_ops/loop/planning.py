@@ -7,7 +7,7 @@ from jaxrnn._ops.loop import addresses, costs, fission, graph, indexing, operati
 from jaxrnn._ops.loop.axes import Axes, main_groups
 from jaxrnn._ops.loop.body import Loop, Part, Unfusable
 from jaxrnn._ops.loop.graph import Graph, Op, Value
-from jaxrnn._ops.loop.operations import Kind
+from jaxrnn._ops.loop.operations import Category
 from jaxrnn._ops.loop.translation import Translation
 
 # In all values of one row together. No cache holds more, and translation gives each an address.
@@ -106,7 +106,7 @@ def _runs_outside(op: Op, is_serial: bool) -> bool:
     A 64-bit integer would make the whole program compute in float64.
     """
     is_long = any(value.dtype == "int64" for value in op.inputs + op.outputs)
-    is_last_resort = is_long or operations.of(op).kind is Kind.LOOKUP
+    is_last_resort = is_long or operations.of(op).category is Category.LOOKUP
     return not operations.is_known(op) or (is_last_resort and not is_serial)
 
 
@@ -143,7 +143,7 @@ def _obstacle(loop: Loop, outside: list[Op]) -> str:
     odd = [v for v in op.inputs + op.outputs if not operations.is_held(v)]
     if not _runs_outside(op, is_serial=False):
         return f"the batch's rows meet in {op}"
-    if odd and operations.of(op).kind is not Kind.OTHER:
+    if odd and operations.of(op).category is not Category.OTHER:
         return f"the kernel has no {odd[0].aval.str_short()}, for {op}"
     return f"the kernel cannot run {op}"
 
@@ -177,7 +177,7 @@ def _meeting_of_rows(core: Loop, axes: Axes) -> str | None:
     first, *others = [axis for axis in axes.of(axes.largest_state) if axis] or [None]
     recurrence = _between_main_states(core)
     for op in core.varying_ops if others and not axes.batch else ():
-        is_sum = operations.of(op).kind in (Kind.REDUCTION, Kind.PRODUCT)
+        is_sum = operations.of(op).category in (Category.REDUCTION, Category.PRODUCT)
         if is_sum and op.outputs[0] in recurrence and first in axes.mixed_by(op):
             return f"the batch's rows meet in {op}"
     return None

@@ -24,6 +24,7 @@ from jaxrnn._ops.primitive import lower_by_platform, new_primitive, with_types_o
 
 
 def bind(loop: Loop, choice: Choice, *operands: Any) -> list[jax.Array]:
+    """Runs a loop as the primitive. `choice` says which back end lowers it on each platform."""
     loop, arrays = normalising.hoisted(loop, operands)
     return loop_p.bind(*arrays, loop=loop, choice=choice)
 
@@ -47,6 +48,7 @@ def _with_our_loops(function: Any, arrays: Any, choice: Choice, then: Any = None
 
 
 def _with_some(operands: Sequence[Any], places: Sequence[int], arrays: Sequence[Any]) -> list[Any]:
+    """Returns the operands, with `arrays` in the given places."""
     given = dict(zip(places, arrays, strict=True))
     return [given.get(n, operand) for n, operand in enumerate(operands)]
 
@@ -174,7 +176,10 @@ def _batch(axis: Any, operands: Any, dims: Any, *, loop: Loop, choice: Choice) -
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """The arguments before the equation differ between JAX versions, so only the last is read."""
+    """Removes from an equation the work for results that nothing uses.
+
+    The arguments before the equation differ between JAX versions, so only the last is read.
+    """
     equation = rest[-1]
     loop: Loop = equation.params["loop"]
     if not any(used):
@@ -192,7 +197,11 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 
 def _known_results(loop: Loop, is_unknown: Sequence[bool]) -> list[bool]:
-    """A derivative rule may scan values and their tangents together. The values stay known."""
+    """Returns which results depend on no unknown operand.
+
+    A user's derivative rule may scan values and their tangents together, and the values must then
+    stay known.
+    """
     reached = loop.downstream(itertools.compress(loop.arguments, is_unknown))
     return [v not in reached for v in loop.states + loop.outputs]
 
@@ -224,6 +233,8 @@ def _lower(platform: str | None, context: Any, *operands: Any, loop: Loop, choic
 
 
 def _with_its_types(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a rule that runs with 64-bit types enabled if the loop has any."""
+
     def typed(*arguments: Any, loop: Loop, choice: Choice) -> Any:
         with with_types_of([*loop.arguments, *loop.varying]):
             return rule(*arguments, loop=loop, choice=choice)

@@ -15,7 +15,7 @@ from jax import lax
 from jaxrnn._core.mesh import as_type
 from jaxrnn._ops.loop import graph, indexing, operations
 from jaxrnn._ops.loop.body import Function, Loop
-from jaxrnn._ops.loop.operations import Kind
+from jaxrnn._ops.loop.operations import Category
 
 _FEWEST_STEPS = 16
 # States of fewer bytes than this, over all steps, stay in the cache, where storing them is cheap.
@@ -36,7 +36,9 @@ def pays(loop: Loop) -> bool:
     is_large = stored >= _FEWEST_BYTES and size >= _LEAST_STATE_RATIO * graph.elements(
         loop.inputs + loop.outputs
     )
-    has_unknown_cost = any(operations.of(op).kind is Kind.OTHER and not _is_light(op) for op in ops)
+    has_unknown_cost = any(
+        operations.of(op).category is Category.OTHER and not _is_light(op) for op in ops
+    )
     return (
         is_large and not has_unknown_cost and graph.multiply_adds(ops) <= _MOST_MULTIPLY_ADDS * size
     )

@@ -63,7 +63,7 @@ def smallest_set(loop: Loop, factors: Iterable[Value], saved_anyway: set[Value])
 
 
 def _paths_to_sink(room: dict[Hashable, dict[Hashable, float]]) -> dict[Hashable, Any]:
-    """The next node on a shortest path with room to spare, from each node that has one."""
+    """Returns each node's successor on a shortest path to the sink that has room to spare."""
     onward: dict[Hashable, Any] = {_SINK: None}
     waiting: collections.deque[Hashable] = collections.deque([_SINK])
     while waiting:
@@ -76,7 +76,7 @@ def _paths_to_sink(room: dict[Hashable, dict[Hashable, float]]) -> dict[Hashable
 
 
 def _bytes(value: Value) -> int:
-    """The kernel holds a boolean as a float, and XLA then copies it."""
+    """Returns the cost of saving a value. The kernel saves a boolean as a float, and a byte."""
     return graph.elements([value]) * (5 if value.dtype == bool else value.dtype.itemsize)
 
 

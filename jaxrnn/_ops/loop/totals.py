@@ -21,6 +21,8 @@ from jaxrnn._ops.loop.graph import Environment, Op, Value
 
 @dataclasses.dataclass(frozen=True)
 class Totals:
+    """A loop, divided into its sums over time and the rest."""
+
     loop: Loop
     addends: dict[Value, list[Value]]  # what each such state gains at a step
     rest: Part  # the loop without those states, and the terms from whose sums theirs follow
@@ -36,7 +38,10 @@ class Totals:
         return [last[state] for state in self.loop.states] + results[len(own.states) : count]
 
     def _last(self, state: Value, first: Any, sums: Environment) -> Any:
-        """Works in the widest type throughout, since a sum may overflow where no term does."""
+        """Returns a total's last value, from its first and the sums of the terms.
+
+        It works in the widest type throughout, since a sum may overflow where no term does.
+        """
         ops = graph.ancestors(self.loop.ops, self.addends[state], sums)
         read = [*self.addends[state], *(value for op in ops for value in op.inputs)]
         wide = promoted_type(widened_type(value.dtype) for value in read)
@@ -50,7 +55,10 @@ class Totals:
 
 
 def find(loop: Loop) -> Totals:
-    """Opens the loop's calls too, so the result is only for values, and not for derivatives."""
+    """Returns a loop's totals.
+
+    It opens the calls that have derivative rules, so the result must not be differentiated.
+    """
     loop = loop.opened.replace(ops=graph.ancestors(loop.opened.ops, loop.opened.results))
     producers = graph.producers(loop.ops)
     uses = collections.Counter([*loop.results, *(v for op in loop.ops for v in op.inputs)])
@@ -62,7 +70,7 @@ def find(loop: Loop) -> Totals:
         return bool(is_users) or (op.name == "add_any" and addend in loop.varying)
 
     def addends_of(state: Value, total: Value) -> list[Value] | None:
-        """Returns None if anything else reads the state or a partial sum."""
+        """Returns what a step adds to a state, or None if anything else reads the sum."""
         op = producers.get(total)
         if uses[total] != 1 or total.shape != state.shape:
             return None
@@ -74,6 +82,7 @@ def find(loop: Loop) -> Totals:
         return None
 
     def terms_of(value: Value, is_cast: bool = False) -> list[Value]:
+        """Returns the innermost values from which an addend follows by linear operations."""
         op = producers.get(value)
         if op is None or not all(map(operations.is_float, (value, *op.inputs))):
             return [value]

@@ -18,7 +18,7 @@ from jaxrnn._ops.loop.axes import Axes, Labels
 from jaxrnn._ops.loop.body import Part, Unfusable
 from jaxrnn._ops.loop.buffers import Buffer
 from jaxrnn._ops.loop.graph import Op, Value
-from jaxrnn._ops.loop.operations import Kind
+from jaxrnn._ops.loop.operations import Category
 
 _MOST_PRODUCTS = 8  # that one sum takes together
 _EXACT_INTEGERS = 1 << 24  # float32 holds every integer up to this
@@ -134,19 +134,19 @@ class Translation:
 
     def apply(self, op: Op) -> list[Addresses]:
         """Emits an operation's instructions, and returns the addresses of its results."""
-        out, (kind, emit, *_) = op.outputs[0], operations.of(op)
+        out, (category, emit, *_) = op.outputs[0], operations.of(op)
         shape, order = self.shape_of(out), self.memory_order(out)
-        if kind is Kind.REARRANGEMENT:
+        if category is Category.REARRANGEMENT:
             moved = emit(shape, *self.inputs(op), **op.params)
             return list(map(np.asarray, moved if op.primitive.multiple_results else [moved]))
         # From here on, arrays have their axes in the order of the result's memory.
-        if kind is Kind.LOOKUP:
+        if category is Category.LOOKUP:
             result = self.lookup(op).transpose(order)
         elif self.axes.has_shared_matrix(op):
             result = self.matrix_product(op).reshape(shape).transpose(order)
-        elif kind is Kind.PRODUCT:
+        elif category is Category.PRODUCT:
             result = self.product_in_row(op, order)
-        elif kind is Kind.REDUCTION:
+        elif category is Category.REDUCTION:
             result = self.reduction(op, order)
         else:
             operands = [np.broadcast_to(x, shape).transpose(order) for x in self.inputs(op)]
@@ -159,7 +159,7 @@ class Translation:
         do, source, target = self.code.elementwise, op.inputs[-1].dtype, op.outputs[0].dtype
         if op.name == "convert_element_type" and {source, target} & integers.TYPES:
             return integers.converted(do, operands[0], source, target, self.dtype)
-        if operations.of(op).kind is Kind.IDENTITY:
+        if operations.of(op).category is Category.IDENTITY:
             return operands[0]
         if source in integers.TYPES:
             return integers.FORMULAS[op.name](do, *operands)
