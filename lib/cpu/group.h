@@ -178,7 +178,29 @@ class Group {
     return flags_ ? flags_[at.member * flags_stride_ + at.row] : 0;
   }
 
-  // Whether these rows of a sequence lie one after another, over that many steps.
+  bool Skips(const Place& at) const { return Flags(at) & kSkip; }
+
+  // Returns how many of these rows do not skip step `t`.
+  int64_t CountLiveRows(int64_t t) const {
+    int64_t skipped = 0;
+    if (has_members_) {
+      for (int64_t b = 0; b < rows(); ++b) skipped += Skips(At(t, b));
+    } else if (flags_) {  // These flags are adjacent, and the compiler can read many at once.
+      const int8_t* const flags = flags_ + t * n_.batch;
+      for (int64_t b = rows_.begin; b < rows_.end; ++b) skipped += flags[b] & kSkip;
+    }
+    return rows() - skipped;
+  }
+
+  // Returns whether any of these rows skips any step. Padding is usually at the end.
+  bool HasSkips() const {
+    for (int64_t t = n_.steps - 1; flags_ && t >= 0; --t) {
+      if (CountLiveRows(t) < rows()) return true;
+    }
+    return false;
+  }
+
+  // Returns whether these rows of a sequence lie one after another, over that many steps.
   bool IsDense(Name name, int64_t steps) const {
     const bool is_time_major = behind_time_ == n_.batch || !IsInGivenOrder(name);
     return !has_members_ && is_time_major && (steps == 1 || rows() == n_.batch);

@@ -42,7 +42,11 @@ struct Sizes {
   int64_t columns;  // of z and q
   int64_t saved;    // the columns of `gates`
 
-  // The last axis of a buffer.
+  Sizes WithBatch(int64_t rows) const {
+    return {groups, steps, rows, inputs, hidden, columns, saved};
+  }
+
+  // Returns the size of a buffer's last axis.
   int64_t Width(Name name) const {
     if (name == kX) return inputs;
     if (name == kGates) return saved;
