@@ -118,7 +118,9 @@ def test_a_quiet_machine_keeps_every_thread(processors, probe):
     ("processors", "free", "settled"), [(64, 2, 2), (64, 24, 24), (2, 0.5, 1), (2, 1.4, 1)]
 )
 def test_a_team_shrinks_to_the_free_processors_and_grows_back(processors, free, settled, probe):
-    crowded, quiet = np.split(probe("history", processors, 10_000, free, 1500, processors), [10_000])
+    crowded, quiet = np.split(
+        probe("history", processors, 10_000, free, 1500, processors), [10_000]
+    )
     assert crowded[30] == crowded.min() == settled
     assert crowded[30:].max() == 2 * settled  # it keeps trying for more, but only a little more
     assert 0 < np.mean(crowded[2000:] > settled) < 0.05
