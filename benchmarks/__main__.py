@@ -6,8 +6,9 @@ import importlib.metadata
 import os
 import statistics
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import _jaxrnn
 import jax
 
 from benchmarks import contenders, measure
@@ -40,21 +41,29 @@ def parse_arguments(platform: str) -> argparse.Namespace:
     )
     parser.add_argument("--drop-in", action="store_true", help="time jaxrnn.linen.RNN as jaxrnn")
     parser.add_argument("--batch-major", action="store_true", help="input and y as [B, T, ...]")
+    parser.add_argument("--ragged", action="store_true", help="half of the steps are padding")
     parser.add_argument("--peak", type=float, help="the hardware's GFLOP/s, to show our share")
     parser.add_argument("--chart", metavar="FILE", help="also draw the speed-ups there")
     measure.add_options(parser)
     return parser.parse_args()
 
 
+def prepare(
+    contender: Contender, workload: Workload, job: str, arguments: argparse.Namespace, ragged: bool
+) -> Entry:
+    network, x = workload.draw(arguments.dtype)
+    options: dict[str, Any] = {"time_major": not arguments.batch_major}
+    options |= {"lengths": workload.ragged_lengths()} if ragged else {}
+    return contender(network, x.swapaxes(0, 1) if arguments.batch_major else x, job, **options)
+
+
 def compare(
     workload: Workload, job: str, field: dict[str, Contender], arguments: argparse.Namespace
 ) -> dict[str, Result]:
-    network, x = workload.draw(arguments.dtype)
-    x = x.swapaxes(0, 1) if arguments.batch_major else x
     entries: dict[str, Entry] = {}
     for name, contender in field.items():
         try:
-            entries[name] = contender(network, x, job, time_major=not arguments.batch_major)
+            entries[name] = prepare(contender, workload, job, arguments, arguments.ragged)
         except (contenders.Unable, ImportError) as reason:
             if name == OURS:
                 raise
@@ -128,15 +137,35 @@ def print_summary(
 
 
 def print_share_of_peak(
-    results: Results, workloads: list[Workload], jobs: list[str], peak: float
+    results: Results, workloads: list[Workload], jobs: list[str], peak: float, ragged: bool
 ) -> None:
     def share(workload: Workload, job: str) -> str:
-        return f"{workload.flops(job) / results[workload.name, job][OURS].seconds / peak / 1e9:.0%}"
+        flops = workload.flops(job) * (workload.real_share() if ragged else 1)
+        return f"{flops / results[workload.name, job][OURS].seconds / peak / 1e9:.0%}"
 
     rows = ([w.name, *(share(w, job) for job in jobs)] for w in workloads)
     print_table(
         f"jaxrnn's matrix products as a share of {peak:g} GFLOP/s", ["Workload", *jobs], rows
     )
+
+
+def print_cost_of_padding(
+    ours: Contender, workloads: list[Workload], arguments: argparse.Namespace
+) -> None:
+    """Times jaxrnn on each ragged batch in turns with the same batch without `lengths`."""
+
+    def ratio(workload: Workload, job: str) -> str:
+        entries = {
+            name: prepare(ours, workload, job, arguments, ragged=name == "ragged")
+            for name in ("ragged", "full")
+        }
+        seconds = measure.median_seconds(entries, arguments.rounds, arguments.seconds)
+        return f"{seconds['ragged'] / seconds['full']:.2f}"
+
+    jobs = arguments.jobs
+    rows = ([w.name, f"{w.real_share():.2f}", *(ratio(w, job) for job in jobs)] for w in workloads)
+    header = ["Workload", "Share of real steps", *jobs]
+    print_table("jaxrnn's time on a ragged batch over its time on a full one", header, rows)
 
 
 def main() -> None:
@@ -166,11 +195,16 @@ def main() -> None:
     print(
         f"{jax.devices()[0].device_kind}, {contenders.processors()} processors, {arguments.dtype}"
     )
-    print(", ".join([*versions, "batch-major" if arguments.batch_major else "time-major"]))
+    layout = "batch-major" if arguments.batch_major else "time-major"
+    print(", ".join([*versions, layout, "ragged" if arguments.ragged else "full lengths"]))
     print_details(results)
     if arguments.peak:
-        print_share_of_peak(results, workloads, arguments.jobs, arguments.peak)
+        print_share_of_peak(results, workloads, arguments.jobs, arguments.peak, arguments.ragged)
     ratios = print_summary(results, [workload.name for workload in workloads], arguments.jobs)
+    if arguments.ragged:
+        print_cost_of_padding(field[OURS], workloads, arguments)
+    if reductions := _jaxrnn.cpu_threads()["reductions"]:
+        print(f"\nThe machine was not quiet: jaxrnn gave up threads {reductions} times.")
     if arguments.chart and ratios:
         from benchmarks import chart  # only this needs matplotlib
 

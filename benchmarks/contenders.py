@@ -3,6 +3,8 @@
 infer    y
 train    the gradient of sum(y²) in the weights and x
 penalty  the weight gradient of the squared x-gradient of that loss
+
+Given `lengths`, each stops a row after that many steps, and its y is zero from there on.
 """
 
 import dataclasses
@@ -35,48 +37,57 @@ class Entry:
     swaps_axes: bool = False  # its time and batch axes are the other way round from the input's
 
 
-# From a network, its input, a job's name and, optionally, `time_major`.
+# From a network, its input, a job's name and, optionally, `time_major` and `lengths`.
 Contender = Callable[..., Entry]
-# From weights and input to y.
-Apply = Callable[[Any, jax.Array], jax.Array]
+# From weights, input and any operands by name, to y.
+Apply = Callable[..., jax.Array]
 
 
-def jax_entry(apply: Apply, weights: Any, x: Any, job: str) -> Entry:
-    def loss(weights: Any, x: jax.Array) -> jax.Array:
-        return jnp.sum(apply(weights, x) ** 2)
+def jax_entry(apply: Apply, weights: Any, x: Any, job: str, lengths: Any = None) -> Entry:
+    """Compiles a job. Any `lengths` are an argument of the program, as they are in training."""
 
-    def train(weights: Any, x: jax.Array) -> Any:
-        return jax.grad(loss, (0, 1))(weights, x)[::-1]
+    def infer(weights: Any, x: jax.Array, operands: dict[str, Any]) -> jax.Array:
+        return apply(weights, x, **operands)
 
-    def penalty(weights: Any, x: jax.Array) -> jax.Array:
-        return jnp.sum(jax.grad(loss, 1)(weights, x) ** 2)
+    def loss(*args: Any) -> jax.Array:
+        return jnp.sum(infer(*args) ** 2)
 
-    function = {"infer": apply, "train": train, "penalty": jax.grad(penalty)}[job]
+    def train(*args: Any) -> Any:
+        return jax.grad(loss, (0, 1))(*args)[::-1]
+
+    def penalty(*args: Any) -> jax.Array:
+        return jnp.sum(jax.grad(loss, 1)(*args) ** 2)
+
+    jobs: dict[str, Any] = {"infer": infer, "train": train, "penalty": jax.grad(penalty)}
+    args = weights, x, {} if lengths is None else {"lengths": jnp.asarray(lengths)}
     start = time.perf_counter()
-    compiled: Any = jax.jit(function).lower(weights, x).compile()
+    compiled: Any = jax.jit(jobs[job]).lower(*args).compile()
     seconds = time.perf_counter() - start
     temporary = compiled.memory_analysis().temp_size_in_bytes
-    return Entry(lambda: jax.block_until_ready(compiled(weights, x)), seconds, temporary)
+    return Entry(lambda: jax.block_until_ready(compiled(*args)), seconds, temporary)
 
 
 def apply_ours(
-    implementation: str | None, options: dict[str, Any], network: Any, x: jax.Array
+    implementation: str | None, options: dict[str, Any], network: Any, x: jax.Array, **operands: Any
 ) -> jax.Array:
-    return network(x, implementation=implementation, **{"time_major": True} | options)[0]
+    return network(x, implementation=implementation, **{"time_major": True} | options | operands)[0]
 
 
 def ours(implementation: str | None, network: Any, x: jax.Array, job: str, **options: Any) -> Entry:
-    apply = functools.partial(apply_ours, implementation, options)
+    constants = {name: value for name, value in options.items() if name != "lengths"}
+    apply = functools.partial(apply_ours, implementation, constants)
     try:
         # A second derivative may never reach the vendor's library, and so never be refused.
         network.explain(x, implementation=implementation, **{"time_major": True} | options)
-        return with_heap_scratch(jax_entry(apply, network, x, job))
+        return with_heap_scratch(jax_entry(apply, network, x, job, options.get("lengths")))
     except jaxrnn.UnsupportedError as reason:
         raise Unable(str(reason)) from None
 
 
-def our_drop_in(network: Any, x: jax.Array, job: str, time_major: bool = True) -> Entry:
-    return with_heap_scratch(flax_rnn(True, network, x, job, time_major))
+def our_drop_in(
+    network: Any, x: jax.Array, job: str, time_major: bool = True, lengths: Any = None
+) -> Entry:
+    return with_heap_scratch(flax_rnn(True, network, x, job, time_major, lengths))
 
 
 def with_heap_scratch(entry: Entry) -> Entry:
@@ -89,26 +100,42 @@ def with_heap_scratch(entry: Entry) -> Entry:
     return entry
 
 
-def _stacked(one_pass: Callable[[Any, jax.Array, bool], jax.Array]) -> Callable[..., jax.Array]:
-    def apply(layers: Any, x: jax.Array) -> jax.Array:
-        for layer in layers:
-            x = jnp.concatenate([one_pass(w, x, bool(d)) for d, w in enumerate(layer)], axis=-1)
-        return x
-
-    return apply
+def _stacked(one_pass: Callable[[Any, jax.Array, bool], jax.Array], layers: Any, x: Any) -> Any:
+    for layer in layers:
+        x = jnp.concatenate([one_pass(w, x, bool(d)) for d, w in enumerate(layer)], axis=-1)
+    return x
 
 
-def scan(unroll: int, network: Any, x: jax.Array, job: str, time_major: bool = True) -> Entry:
-    def apply(network: Any, x: jax.Array) -> jax.Array:
+def _real_steps(steps: int, lengths: jax.Array) -> jax.Array:
+    """Returns booleans `[T, B, 1]`."""
+    return jnp.arange(steps)[:, None, None] < lengths[None, :, None]
+
+
+def scan(
+    unroll: int, network: Any, x: jax.Array, job: str, time_major: bool = True, lengths: Any = None
+) -> Entry:
+    def apply(network: Any, x: jax.Array, lengths: Any = None) -> jax.Array:
         if time_major:
-            return apply_scan(unroll, network, x)
-        return apply_scan(unroll, network, x.swapaxes(0, 1)).swapaxes(0, 1)
+            return apply_scan(unroll, network, x, lengths)
+        return apply_scan(unroll, network, x.swapaxes(0, 1), lengths).swapaxes(0, 1)
 
-    return jax_entry(apply, network, x, job)
+    return jax_entry(apply, network, x, job, lengths)
 
 
-def apply_scan(unroll: int, network: Any, x: jax.Array) -> jax.Array:
+def apply_scan(unroll: int, network: Any, x: jax.Array, lengths: Any = None) -> jax.Array:
     """`lax.scan` with the input projection hoisted out of the loop."""
+
+    def over_time(step: Any, state: Any, from_x: jax.Array, reverse: bool) -> jax.Array:
+        if lengths is None:
+            return lax.scan(step, state, from_x, reverse=reverse, unroll=unroll)[1]
+
+        def masked_step(old: Any, inputs: Any) -> Any:
+            from_x, real = inputs
+            new, y = step(old, from_x)
+            return jax.tree.map(functools.partial(jnp.where, real), new, old), jnp.where(real, y, 0)
+
+        inputs = from_x, _real_steps(len(from_x), lengths)
+        return lax.scan(masked_step, state, inputs, reverse=reverse, unroll=unroll)[1]
 
     def lstm(w: Any, x: jax.Array, reverse: bool) -> jax.Array:
         def step(state: Any, from_x: jax.Array) -> Any:
@@ -119,7 +146,7 @@ def apply_scan(unroll: int, network: Any, x: jax.Array) -> jax.Array:
 
         zeros = jnp.zeros((x.shape[1], len(w.w_hh)), x.dtype)
         from_x = x @ w.w_ih + (w.b_ih + w.b_hh)
-        return lax.scan(step, (zeros, zeros), from_x, reverse=reverse, unroll=unroll)[1]
+        return over_time(step, (zeros, zeros), from_x, reverse)
 
     def gru(w: Any, x: jax.Array, reverse: bool) -> jax.Array:
         def step(h: jax.Array, from_x: jax.Array) -> Any:
@@ -130,10 +157,10 @@ def apply_scan(unroll: int, network: Any, x: jax.Array) -> jax.Array:
             return h, h
 
         zeros = jnp.zeros((x.shape[1], len(w.w_hh)), x.dtype)
-        return lax.scan(step, zeros, x @ w.w_ih + w.b_ih, reverse=reverse, unroll=unroll)[1]
+        return over_time(step, zeros, x @ w.w_ih + w.b_ih, reverse)
 
     one_pass = lstm if isinstance(network, jaxrnn.LSTM) else gru
-    return _stacked(one_pass)(network.layers, x)
+    return _stacked(one_pass, network.layers, x)
 
 
 def flax_cell(network: Any) -> Any:
@@ -160,22 +187,40 @@ def flax_parameters(network: Any, w: Any) -> dict[str, Any]:
     return cell
 
 
-def flax_rnn(drop_in: bool, network: Any, x: jax.Array, job: str, time_major: bool = True) -> Entry:
+def flax_rnn(
+    drop_in: bool,
+    network: Any,
+    x: jax.Array,
+    job: str,
+    time_major: bool = True,
+    lengths: Any = None,
+) -> Entry:
     """One linen model, on Flax's `RNN` or on ours."""
     import flax.linen as nn
 
     import jaxrnn.linen
 
-    def one_pass(parameters: Any, x: jax.Array, reverse: bool) -> Any:
+    def one_pass(lengths: Any, parameters: Any, x: jax.Array, reverse: bool) -> Any:
         rnn = jaxrnn.linen.RNN if drop_in else nn.RNN
         model = rnn(flax_cell(network), time_major=time_major, reverse=reverse, keep_order=True)
-        return model.apply({"params": {"cell": parameters}}, x)
+        return model.apply({"params": {"cell": parameters}}, x, seq_lengths=lengths)
+
+    def apply(layers: Any, x: jax.Array, lengths: Any = None) -> jax.Array:
+        y = _stacked(functools.partial(one_pass, lengths), layers, x)
+        if lengths is None:
+            return y
+        real = _real_steps(
+            x.shape[0 if time_major else 1], lengths
+        )  # Flax runs on through the padding
+        return jnp.where(real if time_major else real.swapaxes(0, 1), y, 0)
 
     layers = [[flax_parameters(network, w) for w in layer] for layer in network.layers]
-    return jax_entry(_stacked(one_pass), layers, x, job)
+    return jax_entry(apply, layers, x, job, lengths)
 
 
-def jax_experimental(network: Any, x: jax.Array, job: str, time_major: bool = True) -> Entry:
+def jax_experimental(
+    network: Any, x: jax.Array, job: str, time_major: bool = True, lengths: Any = None
+) -> Entry:
     from jax.experimental import rnn
 
     if not isinstance(network, jaxrnn.LSTM) or x.dtype != jnp.float32 or job == "penalty":
@@ -183,19 +228,21 @@ def jax_experimental(network: Any, x: jax.Array, job: str, time_major: bool = Tr
     x = x.swapaxes(0, 1) if time_major else x  # it is batch-major, and is not charged for this
     (batch, steps, inputs), layers = x.shape, len(network.layers)
     h, c = network.initial_state(batch)
-    lengths = jnp.full(batch, steps, jnp.int32)
+    full = jnp.full(batch, steps, jnp.int32)
 
-    def apply(flat: jax.Array, x: jax.Array) -> jax.Array:
+    def apply(flat: jax.Array, x: jax.Array, lengths: jax.Array = full) -> jax.Array:
         return rnn.lstm(x, h, c, flat, lengths, inputs, h.shape[-1], layers, 0.0, len(h) > layers)[
             0
         ]
 
-    entry = jax_entry(apply, interop.to_cudnn(network), x, job)
+    entry = jax_entry(apply, interop.to_cudnn(network), x, job, lengths)
     entry.swaps_axes = time_major
     return entry
 
 
-def torch_nn(network: Any, x: jax.Array, job: str, time_major: bool = True) -> Entry:
+def torch_nn(
+    network: Any, x: jax.Array, job: str, time_major: bool = True, lengths: Any = None
+) -> Entry:
     import torch
 
     device = "cpu" if jax.default_backend() == "cpu" else "cuda"
@@ -214,17 +261,25 @@ def torch_nn(network: Any, x: jax.Array, job: str, time_major: bool = True) -> E
     module.to(device, dtype).flatten_parameters()
     weights = list(module.parameters())
     inputs = torch.tensor(np.asarray(x, "float32"), device=device, dtype=dtype, requires_grad=True)
+    lengths = None if lengths is None else torch.tensor(lengths, dtype=torch.int64)
+
+    def forward() -> Any:
+        if lengths is None:
+            return module(inputs)[0]
+        rnn, steps = torch.nn.utils.rnn, x.shape[0 if time_major else 1]
+        packed = rnn.pack_padded_sequence(inputs, lengths, not time_major, enforce_sorted=False)
+        return rnn.pad_packed_sequence(module(packed)[0], not time_major, total_length=steps)[0]
 
     def infer() -> Any:
         with torch.inference_mode():
-            return module(inputs)[0]
+            return forward()
 
     def train() -> Any:
-        return torch.autograd.grad(module(inputs)[0].square().sum(), [inputs, *weights])
+        return torch.autograd.grad(forward().square().sum(), [inputs, *weights])
 
     def penalty() -> Any:
         with torch.backends.cudnn.flags(enabled=False):  # it has no second derivative
-            loss = module(inputs)[0].square().sum()
+            loss = forward().square().sum()
             (slope,) = torch.autograd.grad(loss, inputs, create_graph=True)
             return torch.autograd.grad(slope.square().sum(), weights)
 
@@ -237,7 +292,9 @@ def torch_nn(network: Any, x: jax.Array, job: str, time_major: bool = True) -> E
     return Entry(run)
 
 
-def onnx_runtime(network: Any, x: jax.Array, job: str, time_major: bool = True) -> Entry:
+def onnx_runtime(
+    network: Any, x: jax.Array, job: str, time_major: bool = True, lengths: Any = None
+) -> Entry:
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
@@ -257,6 +314,7 @@ def onnx_runtime(network: Any, x: jax.Array, job: str, time_major: bool = True) 
         attributes: dict[str, Any] = {} if is_lstm else {"linear_before_reset": 1}
         attributes["direction"] = "bidirectional" if len(layer) == 2 else "forward"
         operands, operator = [f"{k}{n}" for k in "xWRB"], type(network).__name__
+        operands += [] if lengths is None else ["sequence_lens"]
         nodes.append(
             helper.make_node(operator, operands, [f"y{n}"], hidden_size=hidden, **attributes)
         )
@@ -268,11 +326,15 @@ def onnx_runtime(network: Any, x: jax.Array, job: str, time_major: bool = True) 
     if not time_major:  # its CPU operators refuse `layout=1`
         nodes.insert(0, helper.make_node("Transpose", ["x"], ["x0"], perm=[1, 0, 2]))
         nodes.append(helper.make_node("Transpose", nodes[-1].output, ["y"], perm=[1, 0, 2]))
-    input_name = nodes[0].input[0]
+    feed = {nodes[0].input[0]: np.asarray(x)}
+    feed |= {} if lengths is None else {"sequence_lens": np.asarray(lengths, "int32")}
     graph = helper.make_graph(
         nodes,
         "rnn",
-        [helper.make_tensor_value_info(input_name, TensorProto.FLOAT, x.shape)],
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            for name, a in feed.items()
+        ],
         [helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
@@ -284,7 +346,6 @@ def onnx_runtime(network: Any, x: jax.Array, job: str, time_major: bool = True) 
     runtime = onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
-    feed = {input_name: np.asarray(x)}
     return Entry(lambda: runtime.run(None, feed), time.perf_counter() - start)
 
 

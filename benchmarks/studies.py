@@ -1,10 +1,13 @@
 """Questions that the main table does not answer, each as a Markdown table."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
@@ -19,6 +22,7 @@ from benchmarks.workloads import CORNERS, JOBS, WORKLOADS, Workload, default_pla
 # A label, and the entries to compare with the first of them.
 Cases = Iterator[tuple[str, dict[str, Entry]]]
 _MEMBERS = 32
+_PROCESSES, _STEPS_IN_A_TURN = 4, 10
 
 
 def choice(arguments: argparse.Namespace) -> Cases:
@@ -110,6 +114,37 @@ def types(arguments: argparse.Namespace) -> Cases:
     yield "wide infer", entries
 
 
+def processes(arguments: argparse.Namespace) -> Cases:
+    """Four processes that share the processors, until each has taken ten training steps."""
+    if default_platform() != "cpu":
+        sys.exit("this study is of the CPU: set JAX_PLATFORMS=cpu")
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(_PROCESSES)]
+
+        def train_in_all(name: str, workload: Workload) -> None:
+            task = name, workload, arguments.implementation, arguments.dtype
+            for future in [worker.submit(_train, *task) for worker in workers]:
+                future.result()
+
+        for w in WORKLOADS["cpu"]:
+            names = "jaxrnn", "scan", "scan unroll=8"
+            yield w.name, {name: Entry(functools.partial(train_in_all, name, w)) for name in names}
+
+
+def _train(*task: Any) -> None:
+    """Takes one turn in a worker process. The first one compiles, and is not timed."""
+    for _ in range(_STEPS_IN_A_TURN):
+        _training_step(*task).run()
+
+
+@functools.cache
+def _training_step(name: str, workload: Workload, implementation: str | None, dtype: str) -> Entry:
+    ours = functools.partial(contenders.ours, implementation)
+    contender = ours if name == "jaxrnn" else contenders.peers("cpu")[name]
+    return contender(*workload.draw(dtype), "train")
+
+
 def _workload(name: str) -> Workload:
     return next(w for w in WORKLOADS[default_platform()] + CORNERS if w.name == name)
 
@@ -125,7 +160,8 @@ def _rows(cases: Cases, rounds: int, seconds: float) -> Iterator[list[str]]:
 
 
 STUDIES: dict[str, Callable[[argparse.Namespace], Cases]] = {
-    study.__name__: study for study in (choice, flags, ensemble, scaling, vanishing, types)
+    study.__name__: study
+    for study in (choice, flags, ensemble, scaling, vanishing, types, processes)
 }
 
 

@@ -44,6 +44,15 @@ class Workload:
         x = np.random.default_rng(0).normal(size=(self.steps, self.batch, self.inputs))
         return network, jax.numpy.asarray(x, dtype)
 
+    def ragged_lengths(self) -> np.ndarray:
+        """Returns lengths in random order, evenly spread up to T. About half the steps are real."""
+        lengths = np.ceil(self.steps * np.arange(1, self.batch + 1) / self.batch)
+        return np.random.default_rng(0).permutation(lengths).astype("int32")
+
+    def real_share(self) -> float:
+        """Returns the share of the steps that are real with `ragged_lengths`."""
+        return float(self.ragged_lengths().mean()) / self.steps
+
 
 WORKLOADS = {
     "cpu": [
