@@ -85,12 +85,15 @@ class ChunkProducts {
   void ScatterDx(int64_t chunk) const {
     if (!sweep_.results[kX] || IsXInPlace(chunk)) return;
     const int64_t first = context_.FirstBuffered(chunk);
-    ForAllRows(
-        chunk,
-        [&](const RowStep& row) {
-          Assign(group_.results(kX, row.at), dx_[row.buffered - first], n_.inputs);
-        },
-        [&](const RowStep& row) { Clear(group_.results(kX, row.at), n_.inputs); });
+    const auto clear = [&](const RowStep& row) { Clear(group_.results(kX, row.at), n_.inputs); };
+    const auto copy = [&](const RowStep& row) {
+      Assign(group_.results(kX, row.at), dx_[row.buffered - first], n_.inputs);
+    };
+    if (context_.Live(chunk).is_full()) return ForLiveRows(chunk, copy);
+    ForSteps(chunk, [&](const StepRows& rows) {
+      context_.ForLive(rows, copy);
+      context_.ForSkipped(rows, clear);
+    });
   }
 
   // Completes the results after the last turn.
@@ -132,28 +135,31 @@ class ChunkProducts {
     return {room[0], room.stride(), 1};
   }
 
-  // Has the team call live(RowStep) or skipped(RowStep) for every row at every step of a chunk.
-  template <typename OnLive, typename OnSkipped>
-  void ForAllRows(int64_t chunk, const OnLive& live, const OnSkipped& skipped) const {
-    const LiveRows& rows = context_.Live(chunk);
-    const Range times = rows.times();
-    const int64_t first = context_.FirstBuffered(chunk);
+  // Has each member of the team call body(StepRows) at every step, for its part of the batch.
+  template <typename Body>
+  void ForSteps(int64_t chunk, const Body& body) const {
+    const Range times = context_.Live(chunk).times();
     context_.ShareBatch(chunk, team_, [&](Range part) {
-      if (rows.is_full()) {  // Then x is usually batch-major, and this order follows its memory.
-        for (int64_t b = part.begin; b < part.end; ++b) {
-          for (int64_t t = times.begin; t < times.end; ++t)
-            live(RowStep{t, b, group_.At(t, b), first + rows.Slot(t, b)});
-        }
-      } else {
-        for (int64_t t = times.begin; t < times.end; ++t)
-          context_.ForRows(chunk, t, part, live, skipped);
-      }
+      for (int64_t t = times.begin; t < times.end; ++t) body(context_.RowsAt(chunk, t, part));
     });
   }
 
-  template <typename OnLive>
-  void ForLiveRows(int64_t chunk, const OnLive& live) const {
-    ForAllRows(chunk, live, [](const RowStep&) {});
+  // Has the team call body(RowStep) for every live row of a chunk.
+  template <typename Body>
+  void ForLiveRows(int64_t chunk, const Body& body) const {
+    const LiveRows& live = context_.Live(chunk);
+    if (!live.is_full()) {
+      return ForSteps(chunk, [&](const StepRows& rows) { context_.ForLive(rows, body); });
+    }
+    // A full chunk comes here mostly when x is batch-major, and this order follows its memory.
+    const Range times = live.times();
+    const int64_t first = context_.FirstBuffered(chunk);
+    context_.ShareBatch(chunk, team_, [&](Range part) {
+      for (int64_t b = part.begin; b < part.end; ++b) {
+        for (int64_t t = times.begin; t < times.end; ++t)
+          body(RowStep{t, b, group_.At(t, b), first + (t - times.begin) * n_.batch + b});
+      }
+    });
   }
 
   const SweepContext<T>& context_;

@@ -36,18 +36,15 @@ class LiveRows {
  public:
   // Only a sweep that `has_skips` needs any tables.
   LiveRows(int64_t batch, int64_t capacity, bool has_skips)
-      : batch_(batch),
-        batch_rows_(1, has_skips ? capacity + 1 : 0),
-        first_slots_(1, has_skips ? capacity + 1 : 0),
-        costs_before_(1, has_skips ? batch + 1 : 0) {}
+      : batch_(batch), tables_(3, has_skips ? capacity + 1 : 0) {}
 
   // Finds the live rows of the chunk that covers those times.
   template <typename T>
   void Find(const Group<T>& group, Range times) {
     times_ = times;
     count_ = times.size() * batch_;
-    int64_t *const rows = batch_rows_[0], *const first = first_slots_[0];
-    int64_t* const costs = costs_before_[0];
+    int64_t *const rows = tables_[kBatchRows], *const first = tables_[kFirstSlots];
+    int64_t* const costs = tables_[kCostsBefore];
     if (!rows) return;
     count_ = 0;
     std::fill_n(costs, batch_ + 1, 0);
@@ -73,17 +70,21 @@ class LiveRows {
   // Returns the live rows in an average step.
   int64_t PerStep() const { return is_full_ ? batch_ : CeilDiv(count_, times_.size()); }
 
-  // Returns the slot of the first live row at step `t` that is row `b` of the batch or a later one.
-  int64_t Slot(int64_t t, int64_t b) const {
-    if (is_full_) return (t - times_.begin) * batch_ + b;
-    const int64_t *const rows = batch_rows_[0], *const first = first_slots_[0] + (t - times_.begin);
-    return std::lower_bound(rows + first[0], rows + first[1], b) - rows;
+  // Returns the slots of those among `rows` of the batch that are live at step `t`.
+  __attribute__((always_inline)) Range Slots(int64_t t, Range rows) const {
+    const int64_t step = t - times_.begin;
+    if (is_full_) return {step * batch_ + rows.begin, step * batch_ + rows.end};
+    const int64_t* const first = tables_[kFirstSlots] + step;
+    if (rows.size() == batch_) return {first[0], first[1]};
+    const int64_t* const table = tables_[kBatchRows];
+    const auto slot = [&](int64_t b) {
+      return std::lower_bound(table + first[0], table + first[1], b) - table;
+    };
+    return {slot(rows.begin), slot(rows.end)};
   }
 
-  // Returns the row of the batch that fills a slot of step `t`.
-  int64_t BatchRow(int64_t t, int64_t slot) const {
-    return is_full_ ? slot - (t - times_.begin) * batch_ : batch_rows_[0][slot];
-  }
+  // Returns the row of the batch that fills each slot, or null if the chunk is full.
+  const int64_t* batch_rows() const { return is_full_ ? nullptr : tables_[kBatchRows]; }
 
   // Cuts the batch into parts of nearly equal work, and returns part `index`. A full chunk is cut
   // at multiples of `unit`.
@@ -93,13 +94,19 @@ class LiveRows {
   }
 
  private:
+  enum Table {
+    kBatchRows,    // for each slot, its row of the batch
+    kFirstSlots,   // for each step and for the end, the slots before it
+    kCostsBefore,  // for each row of the batch and for the end, the work of the rows before it
+  };
+
   // The time of a live row's step over that of a skipped one, which only copies its state. This is
   // an estimate, not a measurement, and it affects only the balance among threads.
   static constexpr int64_t kCostOfLiveRow = 16;
 
   // Returns the row before which the cost is nearest to index / parts of the whole.
   int64_t Boundary(int64_t parts, int64_t index) const {
-    const int64_t* const costs = costs_before_[0];
+    const int64_t* const costs = tables_[kCostsBefore];
     const int64_t target = costs[batch_] * index / parts;
     const int64_t b = std::lower_bound(costs, costs + batch_, target) - costs;
     return b > 0 && target - costs[b - 1] < costs[b] - target ? b - 1 : b;
@@ -109,9 +116,7 @@ class LiveRows {
   Range times_ = {};
   int64_t count_ = 0;
   bool is_full_ = true;
-  const ScratchRows<int64_t> batch_rows_;    // for each slot
-  const ScratchRows<int64_t> first_slots_;   // for each step, and one more for the end
-  const ScratchRows<int64_t> costs_before_;  // for each row of the batch, and for the end
+  const ScratchRows<int64_t> tables_;
 };
 
 }  // namespace jaxrnn::cpu

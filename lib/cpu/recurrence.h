@@ -30,57 +30,55 @@ class Recurrence {
   void Run(int64_t chunk, Slice slice, Team& team) const {
     const Range rows = context_.Live(chunk).Part(kRowUnit, slice.count, slice.index);
     context_.chunks.ForEachStep(chunk, [&](int64_t t) {
-      context_.is_adjoint ? StepAdjoint(chunk, t, rows, team) : StepOnward(chunk, t, rows, team);
+      const StepRows step = context_.RowsAt(chunk, t, rows);
+      context_.is_adjoint ? StepAdjoint(chunk, step, team) : StepOnward(chunk, step, team);
     });
   }
 
  private:
   // Takes one step of a forward or tangent sweep.
-  void StepOnward(int64_t chunk, int64_t t, Range rows, Team& team) const {
-    states_.ApplyResets(t, rows);
-    MultiplyState(chunk, t, rows, team);
-    ShareRows(chunk, rows, team, [&](Range part) {
-      context_.ForRows(
-          chunk, t, part, [&](const RowStep& row) { states_.StepOnward(row); },
-          [](const RowStep&) {});
+  void StepOnward(int64_t chunk, const StepRows& step, Team& team) const {
+    states_.ApplyResets(step);
+    MultiplyState(step, team);
+    ShareRows(chunk, step, team, [&](const StepRows& part) {
+      context_.ForLive(part, [&](const RowStep& row) { states_.StepOnward(row); });
       // The results are written in a second loop, or each row would wait for its own stores.
-      context_.ForRows(
-          chunk, t, part, [&](const RowStep& row) { states_.WriteOnward(row); },
-          [&](const RowStep& row) { states_.Skip(row); });
+      context_.ForLive(part, [&](const RowStep& row) { states_.WriteOnward(row); });
+      context_.ForSkipped(part, [&](const RowStep& row) { states_.Skip(row); });
     });
   }
 
-  void StepAdjoint(int64_t chunk, int64_t t, Range rows, Team& team) const {
-    ShareRows(chunk, rows, team, [&](Range part) {
-      context_.ForRows(
-          chunk, t, part, [&](const RowStep& row) { states_.StepAdjoint(row); },
-          [&](const RowStep& row) { states_.Skip(row); });
+  void StepAdjoint(int64_t chunk, const StepRows& step, Team& team) const {
+    ShareRows(chunk, step, team, [&](const StepRows& part) {
+      context_.ForLive(part, [&](const RowStep& row) { states_.StepAdjoint(row); });
+      context_.ForSkipped(part, [&](const RowStep& row) { states_.Skip(row); });
     });
-    if (context_.sweep.results[kH0] || !context_.IsFirst(t)) MultiplyState(chunk, t, rows, team);
-    states_.ApplyResets(t, rows);
+    if (context_.sweep.results[kH0] || !context_.IsFirst(step.t)) MultiplyState(step, team);
+    states_.ApplyResets(step);
   }
 
+  // Has each member of the team call body(StepRows) for its part of a step.
   template <typename Body>
-  void ShareRows(int64_t chunk, Range rows, Team& team, const Body& body) const {
-    team.size() == 1 ? body(rows) : context_.ShareBatch(chunk, team, body);
+  void ShareRows(int64_t chunk, const StepRows& step, Team& team, const Body& body) const {
+    if (team.size() == 1) return body(step);
+    context_.ShareBatch(chunk, team,
+                        [&](Range part) { body(context_.RowsAt(chunk, step.t, part)); });
   }
 
   // Adds h w_hh to the q of each live row or, in an adjoint, q w_hh' to its h.
-  void MultiplyState(int64_t chunk, int64_t t, Range rows, Team& team) const {
-    const LiveRows& live = context_.Live(chunk);
-    const int64_t first = live.Slot(t, rows.begin), count = live.Slot(t, rows.end) - first;
+  void MultiplyState(const StepRows& step, Team& team) const {
+    const int64_t t = step.t, count = step.buffered.size();
     if (count == 0) return;
-    const auto batch_row = [&](int64_t i) { return live.BatchRow(t, first + i); };
 
     // The live rows' sums are adjacent. Where their states are not, the product uses a copy.
     const ScratchRows<T>& states = states_.h();
     const int64_t hidden = context_.n.hidden;
-    const bool has_gaps = batch_row(count - 1) - batch_row(0) >= count;
+    const bool has_gaps = step.LiveRow(count - 1) - step.LiveRow(0) >= count;
     for (int64_t i = 0; has_gaps && i < count; ++i) {
-      Assign(gathered_h_[rows.begin + i], states[batch_row(i)], hidden);
+      Assign(gathered_h_[step.rows.begin + i], states[step.LiveRow(i)], hidden);
     }
-    T* const h = has_gaps ? gathered_h_[rows.begin] : states[batch_row(0)];
-    T* const q = context_.sums[context_.FirstBuffered(chunk) + first] + context_.q_offset;
+    T* const h = has_gaps ? gathered_h_[step.rows.begin] : states[step.LiveRow(0)];
+    T* const q = context_.sums[step.buffered.begin] + context_.q_offset;
     const int64_t h_stride = states.stride(), q_stride = context_.sums.stride();
     Product<T> p = context_.is_adjoint ? w_hh_.Times(q, q_stride, count, h, h_stride)
                                        : w_hh_.Times(h, h_stride, count, q, q_stride);
@@ -89,16 +87,16 @@ class Recurrence {
     const bool has_offset = context_.q_offset && !context_.is_adjoint;
     const bool is_zero = context_.StartsAtZero() && context_.IsFirst(t);
     if (has_offset && !is_zero && context_.ProductCanAddOffset(kBq, kQ, 1, has_gaps)) {
-      context_.AddOffset(p, kBq, kQ, context_.group.At(t, batch_row(0)));
+      context_.AddOffset(p, kBq, kQ, context_.group.At(t, step.LiveRow(0)));
     } else {
       for (int64_t i = 0; has_offset && i < count; ++i) {
-        context_.WriteOffset(q + i * q_stride, kBq, kQ, context_.group.At(t, batch_row(i)));
+        context_.WriteOffset(q + i * q_stride, kBq, kQ, context_.group.At(t, step.LiveRow(i)));
       }
       p.Add(p.out, p.out_stride);
     }
     if (!is_zero) sharing_.Multiply(p, t, team);
     for (int64_t i = 0; has_gaps && context_.is_adjoint && i < count; ++i) {
-      Assign(states[batch_row(i)], gathered_h_[rows.begin + i], hidden);
+      Assign(states[step.LiveRow(i)], gathered_h_[step.rows.begin + i], hidden);
     }
   }
 

@@ -49,10 +49,13 @@ class RowStates {
     }
   }
 
-  void ApplyResets(int64_t t, Range rows) const {
-    for (int64_t b = rows.begin; sweep_.flags && b < rows.end; ++b) {
-      if (group_.Flags(group_.At(t, b)) == kReset) Clear(h_[b], n_.hidden), Clear(c_[b], n_.hidden);
-    }
+  void ApplyResets(const StepRows& rows) const {
+    if (!sweep_.flags) return;
+    context_.ForLive(rows, [&](const RowStep& step) {
+      if (group_.Flags(step.at) != kReset) return;
+      Clear(h_[step.b], n_.hidden);
+      Clear(c_[step.b], n_.hidden);
+    });
   }
 
   // Runs the cell of a forward or tangent sweep, once the row's sums are complete.
@@ -102,7 +105,7 @@ class RowStates {
     return buffers(sequence, group_.At(step.t + (sweep_.reverse ? 1 : -1), step.b));
   }
 
-  Row<T> RowAt(const RowStep& step) const {
+  __attribute__((always_inline)) Row<T> RowAt(const RowStep& step) const {
     T *const z = context_.sums[step.buffered], *const q = z + context_.q_offset;
     Row<T> row{z, q, h_[step.b], c_[step.b], group_.results(kGates, step.at), {}, {}, {}, {}, {}};
     if (sweep_.kind == Kind::kForward) return row;

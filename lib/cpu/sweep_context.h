@@ -17,7 +17,7 @@ namespace jaxrnn::cpu {
 
 // Copies `count` numbers. A null source stands for zeros, and a null destination is not wanted.
 template <typename T>
-void Assign(T* to, const T* from, int64_t count) {
+inline __attribute__((always_inline)) void Assign(T* to, const T* from, int64_t count) {
   if (to) from ? std::copy_n(from, count, to) : std::fill_n(to, count, T(0));
 }
 
@@ -32,6 +32,17 @@ struct RowStep {
   int64_t b;
   Place at;
   int64_t buffered;  // its row in the buffers of `SweepContext`, if it is live
+};
+
+// Some adjacent rows of the batch at one step.
+struct StepRows {
+  int64_t t;
+  Range rows;
+  Range buffered;             // where the live ones lie in the buffers of `SweepContext`
+  const int64_t* batch_rows;  // which ones are live, or null if all are
+
+  // Returns the row of the batch that is the i-th live one.
+  int64_t LiveRow(int64_t i) const { return batch_rows ? batch_rows[i] : rows.begin + i; }
 };
 
 template <typename T>
@@ -64,14 +75,30 @@ struct SweepContext {
   // Returns the row of the buffers at which a chunk's slots start.
   int64_t FirstBuffered(int64_t chunk) const { return chunk % 2 * capacity; }
 
-  // Calls live(RowStep) or skipped(RowStep) for each of those rows of the batch at step `t`.
-  template <typename OnLive, typename OnSkipped>
-  __attribute__((always_inline)) void ForRows(int64_t chunk, int64_t t, Range rows,
-                                              const OnLive& live, const OnSkipped& skipped) const {
-    int64_t buffered = FirstBuffered(chunk) + Live(chunk).Slot(t, rows.begin);
-    for (int64_t b = rows.begin; b < rows.end; ++b) {
-      const Place at = group.At(t, b);
-      group.Skips(at) ? skipped(RowStep{t, b, at, -1}) : live(RowStep{t, b, at, buffered++});
+  __attribute__((always_inline)) StepRows RowsAt(int64_t chunk, int64_t t, Range rows) const {
+    const LiveRows& live = Live(chunk);
+    const Range slots = live.Slots(t, rows);
+    const int64_t first = FirstBuffered(chunk), *const table = live.batch_rows();
+    return {
+        t, rows, {first + slots.begin, first + slots.end}, table ? table + slots.begin : nullptr};
+  }
+
+  // Calls body(RowStep) for each live row.
+  template <typename Body>
+  __attribute__((always_inline)) void ForLive(const StepRows& step, const Body& body) const {
+    for (int64_t i = 0; i < step.buffered.size(); ++i) {
+      const int64_t b = step.LiveRow(i);
+      body(RowStep{step.t, b, group.At(step.t, b), step.buffered.begin + i});
+    }
+  }
+
+  // Calls body(RowStep) for each skipped row.
+  template <typename Body>
+  __attribute__((always_inline)) void ForSkipped(const StepRows& step, const Body& body) const {
+    if (step.buffered.size() == step.rows.size()) return;
+    for (int64_t b = step.rows.begin; b < step.rows.end; ++b) {
+      const Place at = group.At(step.t, b);
+      if (group.Skips(at)) body(RowStep{step.t, b, at, -1});
     }
   }
 

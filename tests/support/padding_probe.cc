@@ -116,8 +116,8 @@ void PrintBalance(const Sweep<float>& sweep) {
   for (int64_t chunk = 0; chunk < chunks.count(); ++chunk) {
     live.Find(group, chunks.Times(chunk));
     int64_t first = 0;
-    chunks.ForEachStep(
-        chunk, [&](int64_t t) { first += live.Slot(t, live.Part(4, 2, 0).end) - live.Slot(t, 0); });
+    chunks.ForEachStep(chunk,
+                       [&](int64_t t) { first += live.Slots(t, live.Part(4, 2, 0)).size(); });
     larger_slices += std::max(first, live.count() - first);
   }
   std::printf("larger_slices %lld\n", larger_slices);
