@@ -1,4 +1,5 @@
-// Vector sigmoid and tanh, accurate relative to their value. Only for kernels.cc.
+// The sigmoid and tanh of vectors, accurate relative to their value. Only code that is compiled for
+// each instruction set may include this.
 #pragma once
 
 #include "cpu/vector.h"
@@ -8,12 +9,12 @@ namespace {
 
 constexpr double kLn2 = 0.693147180559945309417;
 
-// The Taylor coefficient of r^power in 2^r.
+// Returns the Taylor coefficient of r^power in 2^r.
 constexpr double Exp2Coefficient(int power) {
   return power == 0 ? 1 : Exp2Coefficient(power - 1) * kLn2 / power;
 }
 
-// 2^t = scale * (1 + excess). Apart, they also give 2^t - 1 without cancellation.
+// Computes 2^t as scale * (1 + excess). Kept apart, the two also give 2^t - 1 without cancellation.
 template <typename T, int N>
 struct Exp2 {
   static constexpr bool kSingle = sizeof(T) == 4;
@@ -63,7 +64,7 @@ JAXRNN_INLINE Bundle<T, N> Tanh(const Bundle<T, N>& x) {
   return expm1 / (expm1 + T(2));
 }
 
-// The slopes, from the activations' results.
+// These two return an activation's derivative, given its result y.
 template <typename T, int N>
 JAXRNN_INLINE Bundle<T, N> SigmoidSlope(const Bundle<T, N>& y) {
   return y * (T(1) - y);

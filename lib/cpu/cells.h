@@ -1,4 +1,4 @@
-// Each cell's arithmetic on one row of `n` units. Only for kernels.cc.
+// Each cell's arithmetic on one row of `n` units. Only kernels.cc may include this.
 #pragma once
 
 #include "cpu/activations.h"
@@ -26,13 +26,14 @@ void Add(const T* term, T* sum, int64_t count) {
   Elementwise<T>(count, [=](auto at) { at.Set(sum, at[sum] + at[term]); });
 }
 
-// One for each row of cell.h, with the functions that `CellKernels` describes.
+// This has a specialisation for each cell of cell.h, with the functions that `CellKernels`
+// describes.
 template <Cell cell, typename T>
 struct Algebra;
 
 template <typename T>
 struct Algebra<Cell::kLstm, T> {
-  // tanh(c_now): as it was kept, or else computed into `room`.
+  // Returns tanh(c_now): the value that was kept, or else one that it computes into `room`.
   static const T* Squashed(const Row<T>& row, T* room, int64_t n) {
     if (row.squashed) return row.squashed;
     ApplyTanh(row.c_now, room, n);
@@ -237,8 +238,9 @@ struct ReluUnit {
   }
 };
 
+// The simple RNN h = f(z). `Unit` gives f, and its derivatives in terms of h.
 template <typename T, typename Unit>
-struct Simple {
+struct SimpleCell {
   static void Forward(const Row<T>& row, int64_t n) {
     Elementwise<T, kInterleave>(n, [row](auto at) { at.Set(row.h, Unit::Value(at[row.z])); });
   }
@@ -267,10 +269,10 @@ struct Simple {
 };
 
 template <typename T>
-struct Algebra<Cell::kTanh, T> : Simple<T, TanhUnit> {};
+struct Algebra<Cell::kTanh, T> : SimpleCell<T, TanhUnit> {};
 
 template <typename T>
-struct Algebra<Cell::kRelu, T> : Simple<T, ReluUnit> {};
+struct Algebra<Cell::kRelu, T> : SimpleCell<T, ReluUnit> {};
 
 }  // namespace
 }  // namespace jaxrnn::cpu

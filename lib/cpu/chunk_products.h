@@ -118,7 +118,9 @@ class ChunkProducts {
   // Returns whether a product can use a chunk of x or dx where it lies.
   bool IsXInPlace(int64_t chunk) const { return is_x_dense_ && context_.Live(chunk).is_full(); }
 
-  Place Start(int64_t chunk) const { return group_.At(context_.Live(chunk).times().begin, 0); }
+  RowPosition Start(int64_t chunk) const {
+    return group_.At(context_.Live(chunk).times().begin, 0);
+  }
 
   T* Gradient(Name name) const {
     return (context_.is_adjoint ? group_.results : group_.residual_cotangents)[name];

@@ -1,4 +1,5 @@
-// Between float32 and the 16-bit types, in integer vector arithmetic. Only for kernels.cc.
+// Conversions between float32 and the 16-bit types, in integer vector arithmetic. Only code that is
+// compiled for each instruction set may include this.
 #pragma once
 
 #ifdef __AVX2__
@@ -27,7 +28,7 @@ struct Bfloat16 {
   }
 };
 
-// Its subnormals are normal in float32, and no step below passes through a flushed value.
+// The subnormals of float16 are normal in float32, so flushing affects no step below.
 struct Float16 {
   static constexpr int32_t kRebias = (127 - 15) << 23;
   static constexpr int32_t kLeastNormal = kRebias + (1 << 23);
@@ -51,7 +52,7 @@ struct Float16 {
   }
 };
 
-// GCC does a plain conversion in two halves.
+// Extends each lane to 32 bits. GCC would do a plain conversion in two halves.
 JAXRNN_INLINE Bits Extend(Packed16 narrow) {
 #if defined(__AVX512F__) && JAXRNN_VECTOR_BYTES == 64
   return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)narrow);
@@ -68,7 +69,7 @@ JAXRNN_INLINE Vector<float> LoadBfloat16(const uint16_t* from, int64_t count = k
   return (Vector<float>)Bfloat16::Widen(Extend(narrow));
 }
 
-// `at[array]`, for weights that may be bfloat16.
+// Returns `at[array]`, for weights that may be bfloat16.
 template <typename At, typename T>
 JAXRNN_INLINE auto Read(At at, const T* array) {
   return at[array];

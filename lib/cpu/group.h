@@ -10,16 +10,17 @@
 
 namespace jaxrnn::cpu {
 
-// One row of the batch at one step.
-struct Place {
+// Where the data of one row of the batch at one step lies.
+struct RowPosition {
   int64_t member;
-  int64_t edge;   // among its member's rows of a state
-  int64_t row;    // and of a sequence
-  int64_t given;  // or of x, z and h, which may have batch axes before time
+  int64_t in_state;        // among that member's rows of a first or last state
+  int64_t in_sequence;     // among its rows of a time-major sequence
+  int64_t in_given_order;  // among its rows of x, z and h, which may have batch axes before time
 };
 
-// A sweep's groups, but for those along one axis that share both matrices. Those are the members of
-// a single group here, whose rows all take part in the same products.
+// Numbers a sweep's groups. Where the groups along one axis share both matrices, it merges them
+// into one group, so that all their rows take part in the same products. They are then called that
+// group's members.
 template <typename T>
 class Groups {
  public:
@@ -43,7 +44,7 @@ class Groups {
     return n;
   }
 
-  // Whether a result is the gradient of a weight or a bias.
+  // Returns whether a result is the gradient of a weight or a bias.
   bool SumsOverRows() const {
     for (Name name : {kWih, kWhh, kBz, kBq}) {
       if (s_.results[name] || s_.residual_cotangents[name]) return true;
@@ -51,13 +52,13 @@ class Groups {
     return false;
   }
 
-  // How many groups into a buffer, which lacks the `shared` axes, a group's first member lies.
+  // Returns the index of a group's first member in a buffer that lacks the `shared` axes.
   int64_t Start(int64_t group, AxisSet shared) const {
     if (members_ > 1) group += group / member_distance_ * member_distance_ * (members_ - 1);
     return shared ? Index(group, shared) : group;
   }
 
-  // And how many lie between its members.
+  // Returns how far that index moves from one member to the next.
   int64_t MemberStride(AxisSet shared) const {
     return members_ > 1 ? Index(member_distance_, shared) : 0;
   }
@@ -87,7 +88,7 @@ class GroupBuffers {
  public:
   using Buffers = std::array<T*, kNameCount>;
 
-  // Starts at the first group.
+  // Points at the first group, until `MoveTo` chooses another.
   template <typename Number>
   GroupBuffers(const Buffers& buffers, const Sharing::Axes& shared, const Sizes& n,
                const Groups<Number>& groups)
@@ -109,14 +110,15 @@ class GroupBuffers {
     }
   }
 
-  // The first member's first row. Null for an absent buffer, as below.
+  // Returns the first member's first row, or null for an absent buffer.
   T* operator[](Name name) const { return data_[name]; }
 
-  // Of a bias, the one that serves that row.
-  __attribute__((always_inline)) T* operator()(Name name, const Place& at) const {
+  // Returns the row at a position, or null for an absent buffer. For a bias it returns the one that
+  // serves that row.
+  __attribute__((always_inline)) T* operator()(Name name, const RowPosition& at) const {
     if (!data_[name]) return nullptr;
-    const int64_t in_sequence = IsInGivenOrder(name) ? at.given : at.row;
-    const int64_t row = name < kX ? 0 : name < kH0 ? in_sequence : at.edge;
+    const int64_t in_sequence = IsInGivenOrder(name) ? at.in_given_order : at.in_sequence;
+    const int64_t row = name < kX ? 0 : name < kH0 ? in_sequence : at.in_state;
     return data_[name] + at.member * member_strides_[name] + row * widths_[name];
   }
 
@@ -130,7 +132,7 @@ class GroupBuffers {
   std::array<int64_t, kNameCount> widths_, sizes_, member_strides_;  // of those present
 };
 
-// Some rows of a group, numbered from zero.
+// A block of one group's rows, which it numbers from zero.
 template <typename T>
 class Group {
  public:
@@ -164,7 +166,7 @@ class Group {
 
   int64_t rows() const { return rows_.size(); }
 
-  __attribute__((always_inline)) Place At(int64_t t, int64_t b) const {
+  __attribute__((always_inline)) RowPosition At(int64_t t, int64_t b) const {
     b += rows_.begin;
     if (!has_members_ && behind_time_ == n_.batch)
       return {0, b, t * n_.batch + b, t * n_.batch + b};
@@ -174,11 +176,11 @@ class Group {
     return {member, b, t * n_.batch + b, (ahead * (n_.steps - 1) + t) * behind_time_ + b};
   }
 
-  int8_t Flags(const Place& at) const {
-    return flags_ ? flags_[at.member * flags_stride_ + at.row] : 0;
+  int8_t Flags(const RowPosition& at) const {
+    return flags_ ? flags_[at.member * flags_stride_ + at.in_sequence] : 0;
   }
 
-  bool Skips(const Place& at) const { return Flags(at) & kSkip; }
+  bool Skips(const RowPosition& at) const { return Flags(at) & kSkip; }
 
   // Returns how many of these rows do not skip step `t`.
   int64_t CountLiveRows(int64_t t) const {
@@ -211,7 +213,7 @@ class Group {
   std::array<const uint16_t*, 2> narrow;
 
  private:
-  // The usual cases need no division, which is slow.
+  // Returns a / b. The usual cases avoid the division, which is slow.
   static int64_t Quotient(int64_t a, int64_t b) { return a < b ? 0 : b == 1 ? a : a / b; }
 
   static constexpr Sharing::Axes kUnshared = {};
@@ -220,7 +222,7 @@ class Group {
   const Groups<T>& groups_;
   const Sizes& n_;
   const bool has_members_;
-  const int64_t behind_time_;
+  const int64_t behind_time_;  // the product of the batch axes that x, z and h have after T
   int64_t group_ = 0;
   Range rows_ = {};
   const int8_t* flags_;

@@ -16,7 +16,7 @@
 namespace jaxrnn::cpu {
 namespace {
 
-// Those of `Name`, and then the flags, whose type and axes are their own.
+// A call's buffers are those of `Name`, and then the flags, whose type and axes are their own.
 constexpr int kFlags = kNameCount;
 using Buffers = NamedBuffers<kNameCount + 1>;
 constexpr Buffers::Names kNames = {"w_ih", "w_hh", "b_z",    "b_q",    "x",
@@ -94,7 +94,7 @@ constexpr Signature SignatureOf(CellTraits cell, Kind kind) {
 
 constexpr Role InputRole(Kind kind) { return kind == Kind::kForward ? kResidual : kLinearInput; }
 
-// The names that a call needs, given those that it has.
+// Returns the names that a call needs, given those that it has.
 Signature Required(const Signature& allowed, const Buffers& named) {
   Signature required = {allowed[kResidual] & ~SetOf(kBz, kBq, kZ, kFlags)};
   const NameSet earlier = named.Present(kEarlierCotangent),
@@ -213,7 +213,8 @@ void RunSweep(Cell cell, Kind kind, bool reverse, const Geometry& geometry, cons
   Run(sweep, kernels, threads, schedule);
 }
 
-// Gives `work` the kernels, the number of threads and a scheduler.
+// Calls `work` with the kernels, the number of threads and a scheduler, and turns a lack of memory
+// into an error.
 template <typename Work>
 ffi::Error WithKernels(ffi::ThreadPool& pool, Work work) try {
   const InstructionSet& chosen = ChosenInstructionSet();

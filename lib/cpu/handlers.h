@@ -4,8 +4,9 @@
 
 namespace jaxrnn::cpu {
 
-// For each cell of cell.h, jaxrnn_CELL_{forward,tangent,adjoint}_v1, and if it has single steps,
-// jaxrnn_CELL_step_{forward,linear}_v1. For any other loop, jaxrnn_loop_v1.
+// Returns the CPU's custom calls. Each cell of cell.h has jaxrnn_CELL_{forward,tangent,adjoint}_v1,
+// and if it has single steps, jaxrnn_CELL_step_{forward,linear}_v1. Any other loop has
+// jaxrnn_loop_v1.
 Registrations Handlers();
 
 }  // namespace jaxrnn::cpu

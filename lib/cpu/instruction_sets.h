@@ -16,10 +16,10 @@ struct InstructionSet {
   std::string unavailable;
 };
 
-// The names of those that this processor can run, fastest first.
+// Returns the names of the instruction sets that this processor can run, fastest first.
 std::vector<std::string> AvailableInstructionSets();
 
-// The one that JAXRNN_CPU_ISA names, or else the fastest. The variable is read once.
+// Returns the one that JAXRNN_CPU_ISA names, or else the fastest. The variable is read once.
 const InstructionSet& ChosenInstructionSet();
 
 }  // namespace jaxrnn::cpu

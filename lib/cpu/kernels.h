@@ -19,18 +19,19 @@ struct Matrix {
   int64_t column_stride;
 };
 
-// A matrix as whole strips one vector wide. Packing makes each contiguous from its first row to its
-// last, so that a product streams it, and pads the last with zeros.
+// A matrix that is cut into vertical strips, each one vector wide. Packing makes each strip
+// contiguous from its first row to its last, so that a product streams it, and pads the last strip
+// with zeros.
 template <typename T>
 struct Strips {
   const T* data;
   int64_t strip_stride;
   int64_t row_stride;
-  const T* next = nullptr;  // a block like this one, to fetch from beyond the cache meanwhile
+  const T* next = nullptr;  // the next block of this shape, to prefetch meanwhile
 };
 
-// Of the columns of `right`. If it outgrows a cache, a product that takes the opposite order from
-// the last one starts with what is still there.
+// The order in which a product takes the columns of `right`. If that matrix outgrows a cache, a
+// product that takes the opposite order from the last one starts with what is still there.
 enum class Order { kAny, kAscending, kDescending };
 
 // out[rows, columns] = initial + left[rows, depth] @ right[depth, columns]
@@ -51,17 +52,20 @@ struct Product {
   Order order = Order::kAny;
   const uint16_t* narrow = nullptr;  // bfloat16 rows, in place of `right.data` if T is float
 
-  // Inlined, or the linker could keep a copy that was built for another instruction set.
+  // Sets `initial`. It must be inlined, or the linker could keep a copy that was built for another
+  // instruction set.
   __attribute__((always_inline)) void Add(const T* rows, int64_t stride) {
     initial = rows;
     initial_stride = stride;
   }
 };
 
-// One batch row at one step. handlers.cc explains the names.
+// The arrays that a cell reads and writes for one row of the batch at one step. handlers.cc
+// explains the names.
 template <typename T>
 struct Row {
-  // Forward: the values themselves. Tangent and adjoint: their tangents or cotangents.
+  // In a forward sweep these are the values themselves. In a tangent or adjoint sweep they are
+  // their tangents or cotangents.
   T* z;
   T* q;
   T* h;  // the carried state, updated in place
@@ -69,15 +73,15 @@ struct Row {
 
   T* gates_out;  // forward only; null when nothing is saved
 
-  // The forward values that fix the linear map.
+  // These are the forward sweep's values, from which the derivatives are computed.
   const T* gates;
   const T* h_now;
   const T* c_now;
   const T* h_prev;
   const T* c_prev;
 
-  // tanh(c_now), if the cell uses it. Where there is room, forward keeps it, and the others read
-  // it.
+  // This holds tanh(c_now) for a cell that uses it. If it is not null, `forward` stores that value
+  // here, and the other functions read it instead of computing it again.
   T* squashed = nullptr;
 };
 
@@ -87,37 +91,40 @@ template <typename T>
 struct Curvature {
   const T* bar_h;
   const T* bar_c;
-  // Results. The state is the one whose value the linear map reads: see `CellTraits::reads_c`.
+  // These are the results. The state is the one whose value the derivatives read: see
+  // `CellTraits::reads_c`.
   T* gates;
   T* state_now;
   T* state_prev;
 };
 
+// One cell's arithmetic. Each function takes one row through one step.
 template <typename T>
 struct CellKernels {
   using Function = void (*)(const Row<T>& row, int64_t hidden);
   Function forward;  // overwrites z and q
   Function tangent;
   Function adjoint;  // leaves in h what reaches h_prev without passing through w_hh
-  // Adds to z and q what a cotangent of the saved gates gives them. Null if there are none.
+  // Adds to the cotangents of z and q what a cotangent of the saved gates gives them. It is null
+  // for a cell that saves no gates.
   void (*pull_gates)(const Row<T>& row, const T* cotangent, int64_t hidden);
-  void (*curvature)(const Row<T>& row, const Curvature<T>& out,
-                    int64_t hidden);  // before `tangent`
+  // Writes a step's terms of a second derivative. It must be called before `tangent`.
+  void (*curvature)(const Row<T>& row, const Curvature<T>& out, int64_t hidden);
 };
 
 template <typename T>
 struct Kernels {
-  int64_t lanes;
+  int64_t lanes;  // the numbers in one vector
   void (*multiply)(const Product<T>& product);
   void (*pack)(Matrix<T> source, int64_t rows, int64_t columns, T* strips, int64_t strip_stride);
   void (*add)(const T* term, T* sum, int64_t count);
   CellKernels<T> cells[kCellCount];
-  // `pack` for bfloat16 rows. Null unless T is float.
+  // Does what `pack` does, from rows of bfloat16. It is null unless T is float.
   void (*pack_narrow)(Matrix<uint16_t> source, int64_t rows, int64_t columns, T* strips,
                       int64_t strip_stride);
 };
 
-// Between float32 and a 16-bit type. Rounding is to the nearest, with ties to even.
+// Converts between float32 and a 16-bit type. Rounding is to the nearest, with ties to even.
 struct Conversion {
   void (*widen)(const uint16_t* from, float* to, int64_t count);
   void (*round)(const float* from, uint16_t* to, int64_t count);

@@ -1,4 +1,5 @@
-// Matrix products in register tiles. Only for kernels.cc.
+// Matrix products, computed in tiles whose sums stay in registers. Only kernels.cc may include
+// this.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -17,20 +18,22 @@ constexpr int kWidestPanel = 8;
 template <typename T>
 constexpr int64_t kStripRoom = kDepthBlock * kLanes<T> + 64 / sizeof(T);
 
-// Measured on Zen 3 for AVX2, and otherwise on Ice Lake.
+// These two were measured on Zen 3 for AVX2, and otherwise on Ice Lake. The first says whether
+// tiles prefetch the next block of weights, which Zen 3 does better in hardware. The second is the
+// longest row of weights, in bytes, that tiles read in place as fast as a packed copy.
 constexpr bool kFetchesAhead = JAXRNN_VECTOR_BYTES != 32;
-constexpr int64_t kWidestInPlace = JAXRNN_VECTOR_BYTES == 32 ? 1024 : 2048;  // bytes in a row
+constexpr int64_t kWidestInPlace = JAXRNN_VECTOR_BYTES == 32 ? 1024 : 2048;
 
 template <typename T>
 constexpr bool kMayBeNarrow = sizeof(T) == sizeof(float);
 
-// The most rows whose sums fit in registers beside the operands.
+// Returns the most rows whose sums fit in registers beside the operands.
 constexpr int MostRows(int strips) { return Min(8, JAXRNN_REGISTERS * 3 / 4 / strips); }
 
 // Writes a tile whose last strip is cut short.
 template <typename T>
-__attribute__((noinline)) void StoreRagged(const Product<T>& p, const Vector<T>* sums,
-                                           int64_t first_row, int rows) {
+__attribute__((noinline)) void StorePartialTile(const Product<T>& p, const Vector<T>* sums,
+                                                int64_t first_row, int rows) {
   for (int64_t i = first_row; i < first_row + rows; ++i) {
     Elementwise<T>(p.columns, [&](auto at) {
       Bundle<T, 1> sum;
@@ -41,7 +44,7 @@ __attribute__((noinline)) void StoreRagged(const Product<T>& p, const Vector<T>*
   }
 }
 
-// kRows rows of a product that is one packed panel wide.
+// Computes kRows rows of a product that is one packed panel wide.
 template <typename T, int kRows, int kStrips, bool kLeftTransposed, bool kFetches = false>
 __attribute__((noinline)) void Tile(const Product<T>& p, int64_t first_row) {
   constexpr int lanes = kLanes<T>;
@@ -107,7 +110,7 @@ __attribute__((noinline)) void Tile(const Product<T>& p, int64_t first_row) {
     JAXRNN_UNROLL for (int i = 0; i < kRows; ++i) {
       JAXRNN_UNROLL for (int j = 0; j < kStrips; ++j) spilled[i * kStrips + j] = sums[i][j];
     }
-    return StoreRagged(p, spilled, first_row, kRows);
+    return StorePartialTile(p, spilled, first_row, kRows);
   }
   const int64_t out_stride = p.out_stride, initial_stride = p.initial_stride;
   T* const out = p.out + first_row * out_stride;
@@ -119,6 +122,7 @@ __attribute__((noinline)) void Tile(const Product<T>& p, int64_t first_row) {
   }
 }
 
+// Calls the tile that was compiled for that many rows.
 template <typename T, int kStrips, bool kLeftTransposed, int kRows = MostRows(kStrips)>
 JAXRNN_INLINE void TileOfHeight(const Product<T>& p, int64_t first_row, int64_t rows) {
   if (rows == kRows) {
@@ -131,6 +135,7 @@ JAXRNN_INLINE void TileOfHeight(const Product<T>& p, int64_t first_row, int64_t 
   }
 }
 
+// Computes all the rows of one panel.
 template <typename T, int kStrips, bool kLeftTransposed>
 void PanelOfWidth(const Product<T>& p) {
   constexpr int64_t most = MostRows(kStrips);
@@ -158,6 +163,7 @@ void Panel(const Product<T>& p, int64_t strips) {
   }
 }
 
+// Returns the width of the next panel. Few rows take a wide one, to have enough sums in flight.
 constexpr int64_t PanelStrips(int64_t rows, int64_t strips_left) {
   if (rows <= MostRows(kWidestPanel) && strips_left >= kWidestPanel) return kWidestPanel;
   return Min(strips_left, rows <= MostRows(4) || strips_left == 4 ? 4 : 3);
@@ -181,7 +187,8 @@ JAXRNN_INLINE Product<T> Copy(const volatile Product<T>& p) {
           p.narrow};
 }
 
-// A product that fits the caches: at most one block in each direction, with `right` packed.
+// Computes a product that fits the caches: it has at most one block in each direction, and `right`
+// is packed.
 template <typename T>
 void Block(const Product<T>& block) {
   constexpr int64_t lanes = kLanes<T>;
@@ -196,22 +203,23 @@ void Block(const Product<T>& block) {
   }
 }
 
-// Whether lines this many elements apart spread over all the sets of a cache, as scratch rows do,
-// yet over few enough pages for the TLB.
+// Returns whether rows this many elements apart spread over all the sets of a cache, as scratch
+// rows do, yet over few enough pages for the TLB.
 template <typename T>
-constexpr bool Spreads(int64_t stride) {
+constexpr bool SpreadsOverCache(int64_t stride) {
   return stride * sizeof(T) % 128 == 64 && stride * sizeof(T) < 2560;
 }
 
-// Whether tiles can read `right` where it lies as fast as a packed copy.
+// Returns whether tiles can read `right` where it lies as fast as a packed copy.
 template <typename T>
 bool SuitsTiles(const Product<T>& p) {
   if (p.narrow || p.right.column_stride != 1 || p.columns % kLanes<T>) return false;
   const bool is_read_once =
       p.rows <= MostRows(3) && p.right.row_stride * sizeof(T) <= kWidestInPlace;
-  return is_read_once || Spreads<T>(p.right.row_stride);
+  return is_read_once || SpreadsOverCache<T>(p.right.row_stride);
 }
 
+// Returns whether a product has few enough rows for stream.h, and no better way to read `right`.
 template <typename T>
 bool SuitsBands(const Product<T>& p) {
   const int64_t most = p.order == Order::kAny ? kMostStreamedRows / 2 : kMostStreamedRows;
@@ -235,7 +243,7 @@ Strips<T> Packed(const Product<T>& p, int64_t offset, T* room) {
 // Copies a block of a transposed `left` together if its columns would crowd into a few cache sets.
 template <typename T>
 Matrix<T> Gathered(Matrix<T> left, int64_t rows, int64_t depth, T* room) {
-  if (left.column_stride <= kRowBlock || Spreads<T>(left.column_stride)) return left;
+  if (left.column_stride <= kRowBlock || SpreadsOverCache<T>(left.column_stride)) return left;
   for (int64_t k = 0; k < depth; ++k) {
     const T* from = left.data + k * left.column_stride;
     Elementwise<T>(rows, [&](auto at) { at.Set(room + k * kRowBlock, at[from]); });
@@ -243,6 +251,7 @@ Matrix<T> Gathered(Matrix<T> left, int64_t rows, int64_t depth, T* room) {
   return {room, 1, kRowBlock};
 }
 
+// Computes any product, a block of columns, depth and rows at a time.
 template <typename T>
 void Multiply(const Product<T>& whole) {
   constexpr int64_t lanes = kLanes<T>;

@@ -1,4 +1,4 @@
-// Copies a matrix into contiguous strips. Only for kernels.cc.
+// Copies a matrix into contiguous strips. Only kernels.cc may include this.
 #pragma once
 
 #include <utility>
@@ -10,7 +10,8 @@
 namespace jaxrnn::cpu {
 namespace {
 
-// Swaps the off-diagonal quarters of every square of side 2 * kHalf, and then of each smaller one.
+// Transposes a square of vectors in registers. It swaps the off-diagonal quarters of every square
+// of side 2 * kHalf, and then of each smaller one.
 template <typename T, int kHalf = kLanes<T> / 2, int... kLane>
 JAXRNN_INLINE void Transpose(Vector<T>* rows, std::integer_sequence<int, kLane...> lanes) {
   JAXRNN_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
@@ -22,7 +23,7 @@ JAXRNN_INLINE void Transpose(Vector<T>* rows, std::integer_sequence<int, kLane..
   if constexpr (kHalf > 1) Transpose<T, kHalf / 2>(rows, lanes);
 }
 
-// One strip, from `columns` contiguous columns that lie `stride` apart.
+// Packs one strip, from `columns` contiguous columns that lie `stride` apart.
 template <typename T>
 void PackTransposed(const T* from, int64_t stride, int64_t rows, int64_t columns, T* strip) {
   constexpr int lanes = kLanes<T>;
@@ -38,7 +39,7 @@ void PackTransposed(const T* from, int64_t stride, int64_t rows, int64_t columns
   });
 }
 
-// From contiguous rows.
+// Packs all the strips of a matrix whose rows are contiguous.
 template <typename T, typename Source>
 void PackRows(Matrix<Source> source, int64_t rows, int64_t columns, T* strips,
               int64_t strip_stride) {

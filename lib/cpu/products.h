@@ -13,8 +13,8 @@
 
 namespace jaxrnn::cpu {
 
-// A matrix `[depth, columns]`. Unless it is packed here, each product packs it again or reads it
-// where it lies. `narrow` is as in a `Product`.
+// A matrix of weights `[depth, columns]`. Unless it is packed here, each product packs it again or
+// reads it where it lies. `narrow` holds the weights instead of `matrix.data` if they are bfloat16.
 template <typename T>
 class Weights {
  public:
@@ -41,7 +41,7 @@ class Weights {
     });
   }
 
-  // out = left @ this
+  // Returns the product out = left @ this, for a kernel to do.
   Product<T> Times(const T* left, int64_t left_stride, int64_t rows, T* out,
                    int64_t out_stride) const {
     return {out,
@@ -67,6 +67,7 @@ class Weights {
   ScratchRows<T> strips_;
 };
 
+// Returns the part of a product that gives those rows.
 template <typename T>
 Product<T> RowsOf(Product<T> p, Range rows) {
   p.out += rows.begin * p.out_stride;
@@ -76,7 +77,7 @@ Product<T> RowsOf(Product<T> p, Range rows) {
   return p;
 }
 
-// The range starts at a multiple of `lanes`.
+// Returns the part of a product that gives those columns. They start at a multiple of `lanes`.
 template <typename T>
 Product<T> ColumnsOf(Product<T> p, Range columns, int64_t lanes) {
   p.out += columns.begin;
@@ -99,7 +100,7 @@ inline int64_t TaskCount(double work, int64_t units, int64_t threads) {
 // A product's columns are cut into tasks at multiples of this, which keeps its panels whole.
 constexpr int64_t TaskColumns(int64_t lanes) { return 6 * lanes; }
 
-// Independent products as one numbered list of tasks.
+// Cuts a few independent products into one numbered list of tasks.
 template <typename T>
 class ProductTasks {
  public:
@@ -151,7 +152,7 @@ class ProductTasks {
 
   const Kernels<T>& kernels_;
   int64_t threads_ = 1;
-  std::array<Entry, 5> entries_;  // an adjoint's: x, both weights and both biases
+  std::array<Entry, 5> entries_;  // enough for the gradients of x, two weights and two biases
   int entry_count_ = 0;
   int64_t count_ = 0;
 };

@@ -33,7 +33,7 @@ class RowStates {
   // Reads the states from which the sweep starts.
   void Start() const {
     for (int64_t b = 0; b < n_.batch; ++b) {
-      const Place at = group_.At(0, b);
+      const RowPosition at = group_.At(0, b);
       Assign(h_[b], group_.inputs(context_.is_adjoint ? kHLast : kH0, at), n_.hidden);
       Assign(c_[b], group_.inputs(context_.is_adjoint ? kCLast : kC0, at), n_.hidden);
       for (Name name : {kH0, kC0}) Clear(group_.residual_cotangents(name, at), n_.hidden);
@@ -43,7 +43,7 @@ class RowStates {
   // Writes the states at which it ends.
   void Finish() const {
     for (int64_t b = 0; b < n_.batch; ++b) {
-      const Place at = group_.At(0, b);
+      const RowPosition at = group_.At(0, b);
       Assign(group_.results(context_.is_adjoint ? kH0 : kHLast, at), h_[b], n_.hidden);
       Assign(group_.results(context_.is_adjoint ? kC0 : kCLast, at), c_[b], n_.hidden);
     }
@@ -124,7 +124,7 @@ class RowStates {
   __attribute__((always_inline)) void FetchAhead(const RowStep& step) const {
     const int64_t t = step.t + (context_.descends ? -1 : 1);
     if (t < 0 || t >= n_.steps) return;
-    const Place at = group_.At(t, step.b);
+    const RowPosition at = group_.At(t, step.b);
     if (group_.Skips(at)) {
       for (Name name : {kH, kC}) Fetch(group_.inputs(name, at), n_.hidden);
       return;

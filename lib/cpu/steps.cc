@@ -1,5 +1,5 @@
-// The units of a step are independent, so the batch is cut into tiles of units, across rows. To the
-// cell code a tile is one short row, and all its intermediates stay in the first-level cache.
+// The units of a step are independent, so the batch is cut into blocks of units, across rows. To
+// the cell code a block is one short row, and all its intermediates stay in the first-level cache.
 #include "cpu/steps.h"
 
 #include <algorithm>
@@ -11,29 +11,29 @@
 namespace jaxrnn::cpu {
 namespace {
 
-using B = StepBuffers;
-
-// Of any cell's z, q or gates, in multiples of the hidden size.
+// The greatest width of any cell's z, q or gates, in multiples of the hidden size.
 constexpr int kWidest = [] {
   int widest = 0;
   for (const CellTraits& cell : kCellTraits) widest = std::max({widest, cell.gates, cell.saved});
   return widest;
 }();
 
+// Takes one block of units through a step, in buffers of its own.
 template <typename T>
-class Tile {
+class UnitBlock {
  public:
   static constexpr int64_t kUnits = 1024 / sizeof(T);
 
   // `narrow` is the buffers' type, or null if that is T.
-  Tile(const StepBuffers& step, const Kernels<T>& kernels, const Conversion* narrow)
+  UnitBlock(const StepBuffers& step, const Kernels<T>& kernels, const Conversion* narrow)
       : s_(step),
         cell_(kernels.cells[static_cast<int>(step.cell)]),
         add_(kernels.add),
         narrow_(narrow),
         traits_(TraitsOf(step.cell)) {}
 
-  // Every operand is read before any result is written, so that they may share memory.
+  // Runs the block that starts at that unit. Every operand is read before any result is written, so
+  // that they may share memory.
   void Run(int64_t first) {
     first_ = first;
     n_ = std::min(kUnits, s_.rows * s_.hidden - first);
@@ -42,31 +42,32 @@ class Tile {
     row.q = q_;
     row.h = h_;
     row.c = c_;
-    Read(s_.residuals, B::kZ, z_);
-    if (traits_.has_q) Read(s_.residuals, B::kQ, q_);
-    Read(s_.residuals, B::kPrev, Carried(row));
+    Read(s_.residuals, StepBuffers::kZ, z_);
+    if (traits_.has_q) Read(s_.residuals, StepBuffers::kQ, q_);
+    Read(s_.residuals, StepBuffers::kPrev, Carried(row));
     if (s_.linear) return RunLinear(row);
     cell_.forward(row, n_);
-    Write(B::kH, h_);
-    Write(B::kC, c_);
+    Write(StepBuffers::kH, h_);
+    Write(StepBuffers::kC, c_);
   }
 
  private:
-  using Operands = std::array<const void*, B::kNameCount>;
+  using Operands = std::array<const void*, StepBuffers::kNameCount>;
 
-  // The state that a step reads besides its sums.
+  // Returns the state that a step reads besides its sums.
   T* Carried(const Row<T>& row) const { return traits_.reads_c ? row.c : row.h; }
 
   template <typename Buffers>
   static bool HasInput(const Buffers& buffers) {
-    return buffers[B::kZ] || buffers[B::kQ] || buffers[B::kPrev];
+    return buffers[StepBuffers::kZ] || buffers[StepBuffers::kQ] || buffers[StepBuffers::kPrev];
   }
 
   template <typename Buffers>
   static bool HasOutput(const Buffers& buffers) {
-    return buffers[B::kH] || buffers[B::kC];
+    return buffers[StepBuffers::kH] || buffers[StepBuffers::kC];
   }
 
+  // Repeats the forward step, and then takes tangents forward through it and cotangents back.
   void RunLinear(Row<T> row) {
     std::copy_n(Carried(row), n_, prev_);
     row.gates = row.gates_out = gates_;
@@ -79,41 +80,41 @@ class Tile {
     row.h = dh_;
     row.c = dc_;
 
-    const bool pulls = HasInput(s_.results), pushes = HasOutput(s_.results);
-    const bool curves = pulls && HasInput(s_.inputs) && HasOutput(s_.cotangents);
-    if (pushes || curves) {
-      Read(s_.inputs, B::kZ, z_);
-      if (traits_.has_q) Read(s_.inputs, B::kQ, q_);
-      Read(s_.inputs, B::kPrev, Carried(row));
+    const bool pulls_back = HasInput(s_.results), pushes_forward = HasOutput(s_.results);
+    const bool has_curvature = pulls_back && HasInput(s_.inputs) && HasOutput(s_.cotangents);
+    if (pushes_forward || has_curvature) {
+      Read(s_.inputs, StepBuffers::kZ, z_);
+      if (traits_.has_q) Read(s_.inputs, StepBuffers::kQ, q_);
+      Read(s_.inputs, StepBuffers::kPrev, Carried(row));
     }
-    if (curves) {
+    if (has_curvature) {
       ReadStates(s_.cotangents, cotangent_h_, cotangent_c_);
       cell_.curvature(row, {cotangent_h_, cotangent_c_, curved_gates_, curved_now_, curved_prev_},
                       n_);
     }
-    if (pushes) cell_.tangent(row, n_);
-    if (pulls) Pull(row, curves);
-    Write(B::kH, dh_);
-    Write(B::kC, dc_);
+    if (pushes_forward) cell_.tangent(row, n_);
+    if (pulls_back) PullBack(row, has_curvature);
+    Write(StepBuffers::kH, dh_);
+    Write(StepBuffers::kC, dc_);
   }
 
   // Takes the given cotangents, and the curvature's, back to the step's inputs.
-  void Pull(Row<T> row, bool curves) {
+  void PullBack(Row<T> row, bool has_curvature) {
     row.h = cotangent_h_;
     row.c = cotangent_c_;
     ReadStates(s_.inputs, row.h, row.c);
-    if (curves) add_(curved_now_, Carried(row), n_);
+    if (has_curvature) add_(curved_now_, Carried(row), n_);
     cell_.adjoint(row, n_);
-    if (curves) {
+    if (has_curvature) {
       if (traits_.saved) cell_.pull_gates(row, curved_gates_, n_);
       add_(curved_prev_, Carried(row), n_);
     }
-    Write(B::kZ, z_);
-    Write(B::kQ, q_);
-    Write(B::kPrev, Carried(row));
+    Write(StepBuffers::kZ, z_);
+    Write(StepBuffers::kQ, q_);
+    Write(StepBuffers::kPrev, Carried(row));
   }
 
-  // Calls copy(offset in the buffer, offset in the tile, count) for each contiguous run.
+  // Calls copy(offset in the buffer, offset in the block, count) for each contiguous run.
   template <typename Copy>
   void ForEachRun(int name, Copy copy) const {
     const int64_t parts = s_.Parts(name), hidden = s_.hidden;
@@ -141,8 +142,8 @@ class Tile {
   }
 
   void ReadStates(const Operands& operands, T* h, T* c) const {
-    Read(operands, B::kH, h);
-    if (traits_.has_c) Read(operands, B::kC, c);
+    Read(operands, StepBuffers::kH, h);
+    if (traits_.has_c) Read(operands, StepBuffers::kC, c);
   }
 
   void Write(int name, const T* from) const {
@@ -172,21 +173,21 @@ class Tile {
 };
 
 template <typename T>
-void RunTiles(const StepBuffers& step, const Kernels<T>& kernels, const Conversion* narrow,
-              int64_t threads, const Scheduler& schedule) {
-  constexpr int64_t kUnitsInATask = 16 * Tile<T>::kUnits, kTasksWorthAThread = 4;
+void RunBlocks(const StepBuffers& step, const Kernels<T>& kernels, const Conversion* narrow,
+               int64_t threads, const Scheduler& schedule) {
+  constexpr int64_t kUnitsInATask = 16 * UnitBlock<T>::kUnits, kTasksWorthAThread = 4;
   const int64_t units = step.rows * step.hidden;
   const int64_t tasks = (units + kUnitsInATask - 1) / kUnitsInATask;
-  for (int name = 0; name < B::kNameCount; ++name) {
+  for (int name = 0; name < StepBuffers::kNameCount; ++name) {
     const size_t bytes = units * step.Parts(name) * (narrow ? sizeof(uint16_t) : sizeof(T));
     if (step.results[name]) PreferHugePages(step.results[name], bytes);
   }
   const FlushSubnormals flush;
   Team team(std::min(threads, tasks / kTasksWorthAThread), schedule);
   team.ForEach(tasks, [&](int64_t task) {
-    Tile<T> tile(step, kernels, narrow);
+    UnitBlock<T> block(step, kernels, narrow);
     const int64_t end = std::min(units, (task + 1) * kUnitsInATask);
-    for (int64_t first = task * kUnitsInATask; first < end; first += tile.kUnits) tile.Run(first);
+    for (int64_t first = task * kUnitsInATask; first < end; first += block.kUnits) block.Run(first);
   });
 }
 
@@ -194,11 +195,11 @@ void RunTiles(const StepBuffers& step, const Kernels<T>& kernels, const Conversi
 
 void RunStep(const StepBuffers& step, const KernelTable& kernels, int64_t threads,
              const Scheduler& schedule) {
-  if (step.type == ffi::F64) return RunTiles(step, kernels.f64, nullptr, threads, schedule);
+  if (step.type == ffi::F64) return RunBlocks(step, kernels.f64, nullptr, threads, schedule);
   const Conversion* const narrow = step.type == ffi::BF16  ? &kernels.bf16
                                    : step.type == ffi::F16 ? &kernels.f16
                                                            : nullptr;
-  RunTiles(step, kernels.f32, narrow, threads, schedule);
+  RunBlocks(step, kernels.f32, narrow, threads, schedule);
 }
 
 }  // namespace jaxrnn::cpu

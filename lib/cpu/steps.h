@@ -9,7 +9,7 @@
 
 namespace jaxrnn::cpu {
 
-// Uses at most `threads` threads. Throws std::bad_alloc.
+// Runs a step on at most `threads` threads. Throws std::bad_alloc.
 void RunStep(const StepBuffers& step, const KernelTable& kernels, int64_t threads,
              const Scheduler& schedule);
 

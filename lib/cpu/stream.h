@@ -1,4 +1,5 @@
-// A product of few rows, with weights that are read where they lie. Only for kernels.cc.
+// A product of few rows, with weights that are read where they lie. Only kernels.cc may include
+// this.
 //
 // A tile that ran down the whole depth would touch a new page in every row of the weights. This
 // takes a band of a few rows from left to right, as prefetchers like it, and parks the partial sums
@@ -15,11 +16,13 @@ namespace {
 // Every product sums this many terms from zero, and then adds them to what it has.
 constexpr int64_t kDepthBlock = JAXRNN_VECTOR_BYTES > 32 ? 128 : 256;
 
-// A band's rows often share one set of the first-level cache, which has eight ways on Zen 3.
+// The rows of weights in a band. They often share one set of the first-level cache, which has eight
+// ways on Zen 3, where the value for AVX2 was tuned.
 constexpr int64_t kBandDepth = JAXRNN_VECTOR_BYTES == 32 ? 8 : 16;
-constexpr int64_t kBandBytes = 4096;  // of each of its rows
-constexpr int kBandRows = JAXRNN_REGISTERS / 4;
+constexpr int64_t kBandBytes = 4096;             // how much of each of those rows a band takes
+constexpr int kBandRows = JAXRNN_REGISTERS / 4;  // the rows of `left` that pass over it together
 
+// The arguments of one pass over a band.
 template <typename T, typename Source>
 struct Band {
   const T* left;  // [depth, kBandRows]
@@ -27,7 +30,7 @@ struct Band {
   int64_t right_stride;
   const T* parked;  // null at the start of a depth block
   int64_t parked_stride;
-  const T* initial;  // null unless it ends one
+  const T* initial;  // null unless the band ends a depth block
   int64_t initial_stride;
   T* out;
   int64_t out_stride;
@@ -70,6 +73,7 @@ JAXRNN_INLINE void RunBand(const Band<T, Source>& band, int64_t rows) {
 
 constexpr int64_t kMostStreamedRows = 16;
 
+// Computes a product of at most kMostStreamedRows rows. `right` holds T or bfloat16.
 template <typename T, typename Source>
 void Stream(const Product<T>& p, const Source* right) {
   constexpr int64_t width = kBandBytes / sizeof(Source);

@@ -30,7 +30,7 @@ void Clear(T* to, int64_t count) {
 struct RowStep {
   int64_t t;
   int64_t b;
-  Place at;
+  RowPosition at;
   int64_t buffered;  // its row in the buffers of `SweepContext`, if it is live
 };
 
@@ -97,7 +97,7 @@ struct SweepContext {
   __attribute__((always_inline)) void ForSkipped(const StepRows& step, const Body& body) const {
     if (step.buffered.size() == step.rows.size()) return;
     for (int64_t b = step.rows.begin; b < step.rows.end; ++b) {
-      const Place at = group.At(step.t, b);
+      const RowPosition at = group.At(step.t, b);
       if (group.Skips(at)) body(RowStep{step.t, b, at, -1});
     }
   }
@@ -130,7 +130,7 @@ struct SweepContext {
   }
 
   // Adds a row of an input to `sum`, if the sweep has that input.
-  void AddInput(T* sum, Name name, const Place& at) const {
+  void AddInput(T* sum, Name name, const RowPosition& at) const {
     if (sweep.inputs[name]) kernels.add(group.inputs(name, at), sum, n.Width(name));
   }
 
@@ -142,13 +142,13 @@ struct SweepContext {
     return !sweep.inputs[bias] && !has_gaps && group.IsDense(input, steps);
   }
 
-  // Makes a product add the offset, given the place of its first row.
-  void AddOffset(Product<T>& p, Name bias, Name input, const Place& at) const {
+  // Makes a product add the offset, given the position of its first row.
+  void AddOffset(Product<T>& p, Name bias, Name input, const RowPosition& at) const {
     sweep.inputs[bias] ? p.Add(group.inputs[bias], 0) : p.Add(group.inputs(input, at), n.columns);
   }
 
   // Writes one row's offset where its sum will be. The product then adds to that, with equal bits.
-  void WriteOffset(T* sum, Name bias, Name input, const Place& at) const {
+  void WriteOffset(T* sum, Name bias, Name input, const RowPosition& at) const {
     Assign(sum, group.inputs(sweep.inputs[input] ? input : bias, at), n.columns);
     if (sweep.inputs[input]) AddInput(sum, bias, at);
   }

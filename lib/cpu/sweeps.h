@@ -11,7 +11,7 @@ namespace jaxrnn::cpu {
 
 enum class Kind { kForward, kTangent, kAdjoint };
 
-// handlers.cc gives their shapes and meaning.
+// The names of a sweep's buffers. handlers.cc gives their shapes and meaning.
 enum Name {
   kWih,
   kWhh,
@@ -30,7 +30,7 @@ enum Name {
   kNameCount
 };
 
-// Whether a sequence may have batch axes before time.
+// Returns whether a sequence lies in the user's order, and so may have batch axes before time.
 constexpr bool IsInGivenOrder(Name name) { return name == kX || name == kZ || name == kH; }
 
 struct Sizes {
@@ -53,7 +53,7 @@ struct Sizes {
     return name < kGates ? columns : hidden;
   }
 
-  // The other axes' product, in one group.
+  // Returns how many rows a buffer has in one group: the product of its other axes.
   int64_t Rows(Name name) const {
     if (name <= kWhh) return name == kWih ? inputs : hidden;
     if (name <= kBq) return 1;
@@ -74,7 +74,8 @@ struct Sharing {
   AxisSet flags = 0;
 };
 
-// An absent buffer is null: zeros as an input, and unwanted as a result.
+// One call of a sweep. An absent buffer is null, which means zeros for an input, and that a result
+// is not wanted.
 template <typename T>
 struct Sweep {
   Kind kind;
@@ -82,12 +83,13 @@ struct Sweep {
   bool reverse;
   Sizes sizes;
   const int8_t* flags;
+  // The operands of the forward sweep and, for its derivatives, the values that it saved.
   std::array<const T*, kNameCount> residuals;
-  // Tangents or cotangents, or for a forward sweep its operands again.
+  // The tangents or cotangents that come in. For a forward sweep, these are its operands again.
   std::array<const T*, kNameCount> inputs;
   std::array<T*, kNameCount> results;
-  // For a tangent sweep within a second derivative: the earlier adjoint's solution, and more
-  // results.
+  // A tangent sweep within a second derivative also reads the solution of the earlier adjoint, and
+  // gives the cotangents of the residuals.
   std::array<const T*, kNameCount> cotangents;
   std::array<T*, kNameCount> residual_cotangents;
 
@@ -96,7 +98,7 @@ struct Sweep {
   std::array<const uint16_t*, 2> narrow = {};  // w_ih and w_hh, if they come as bfloat16
 };
 
-// Uses at most `threads` threads. Throws std::bad_alloc.
+// Runs a sweep on at most `threads` threads. Throws std::bad_alloc.
 template <typename T>
 void Run(const Sweep<T>& sweep, const Kernels<T>& kernels, int64_t threads,
          const Scheduler& schedule);

@@ -1,4 +1,5 @@
-// Vectors of JAXRNN_VECTOR_BYTES bytes, and elementwise loops over them. Only for kernels.cc.
+// Vectors of JAXRNN_VECTOR_BYTES bytes, and elementwise loops over them. Only code that is compiled
+// for each instruction set may include this.
 #pragma once
 
 #include <cstdint>
@@ -46,8 +47,8 @@ JAXRNN_INLINE void Store(T* to, Vector<T> value) {
   *reinterpret_cast<typename VectorOf<T>::Unaligned*>(to) = value;
 }
 
-// a * b + c, for products. Left to itself, GCC fuses it in some tiles and not in others, and then
-// the bits would depend on how threads divide a product.
+// MultiplyAdd returns a * b + c, for products. Left to itself, GCC fuses it in some tiles and not
+// in others, and then the bits would depend on how threads divide a product.
 #if defined(__AVX512F__) && JAXRNN_VECTOR_BYTES == 64
 #define JAXRNN_FUSED(x86, arm) _mm512_fmadd_##x86(a, b, c)
 #elif defined(__FMA__) && JAXRNN_VECTOR_BYTES == 32
@@ -67,7 +68,7 @@ JAXRNN_INLINE Vector<double> MultiplyAdd(Vector<double> a, Vector<double> b, Vec
 }
 #undef JAXRNN_FUSED
 
-// The first `count` lanes alone, with zeros in the rest.
+// LoadFirst and StoreFirst touch only the first `count` lanes. A load gives zeros in the rest.
 #if defined(__AVX512F__) && JAXRNN_VECTOR_BYTES == 64
 template <typename T>
 JAXRNN_INLINE __mmask16 FirstWords(int64_t count) {
@@ -91,7 +92,7 @@ JAXRNN_INLINE Vector<T> LoadFirst(const T* from, int64_t count) {
   return (Vector<T>)_mm256_maskload_ps(reinterpret_cast<const float*>(from), wanted);
 }
 
-// In pieces, since a masked store is very slow on AMD's cores.
+// This stores in pieces, since a masked store is very slow on AMD's cores.
 template <typename T>
 JAXRNN_INLINE void StoreFirst(T* to, Vector<T> value, int64_t count) {
   const int64_t words = count * sizeof(T) / 4;
@@ -207,7 +208,8 @@ JAXRNN_INLINE void Elementwise(int64_t count, Body body) {
   if (offset < count) body(Tail<T>{offset, count - offset});
 }
 
-// The same for a body that waits on its own results, so that the last vectors go together too.
+// Does the same for a body that is one long chain of dependent instructions. It takes the last few
+// vectors together too, which hides their latency.
 template <typename T, int N, typename Body>
 JAXRNN_INLINE void Interleaved(int64_t count, Body body) {
   constexpr int64_t lanes = kLanes<T>;

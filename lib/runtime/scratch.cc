@@ -29,7 +29,7 @@ char* OnACacheLine(char* bytes) { return bytes + -reinterpret_cast<uintptr_t>(by
 // Serves a thread's first small blocks, so that a short call allocates nothing.
 class Arena {
  public:
-  // Null if there is no room.
+  // Returns a block, or null if there is no room.
   void* Take(size_t size) {
     if (size > kBytes - used_) return nullptr;
     char* const block = OnACacheLine(bytes_) + used_;

@@ -13,8 +13,8 @@ namespace jaxrnn {
 
 inline constexpr int64_t kCacheLine = 64;
 
-// Uninitialised and aligned to a cache line. The thread that made it must free it. Throws
-// std::bad_alloc.
+// A block of memory, uninitialised and aligned to a cache line. The thread that made it must free
+// it. The constructor throws std::bad_alloc.
 class ScratchBytes {
  public:
   explicit ScratchBytes(size_t size) {
@@ -36,7 +36,8 @@ class ScratchBytes {
   size_t heap_bytes_ = 0;
 };
 
-// Rows an odd number of cache lines apart, so that a column never crowds into a few cache sets.
+// A matrix whose rows lie an odd number of cache lines apart, so that a column never crowds into a
+// few cache sets.
 template <typename T>
 class ScratchRows {
  public:
@@ -44,14 +45,14 @@ class ScratchRows {
       : stride_(((width + kPerLine - 1) / kPerLine | 1) * kPerLine),
         bytes_(width ? rows * stride_ * sizeof(T) : 0) {
 #ifdef __SANITIZE_ADDRESS__
-    // Or running off the end of a row would land in its padding, unseen.
+    // Without this, running off the end of a row would land in its padding, unseen.
     for (int64_t row = 0; width && row < rows; ++row) {
       ASAN_POISON_MEMORY_REGION((*this)[row] + width, (stride_ - width) * sizeof(T));
     }
 #endif
   }
 
-  // Null when the width is zero.
+  // Returns a row, or null if the width is zero.
   T* operator[](int64_t row) const {
     return bytes_.data() ? static_cast<T*>(bytes_.data()) + row * stride_ : nullptr;
   }
@@ -67,7 +68,8 @@ class ScratchRows {
 // blocks afresh for every call, and faulting them in by small pages can cost a fifth of a call.
 void PreferHugePages(void* data, size_t size);
 
-// The most heap scratch held at once since the last call of this function, for the benchmark.
+// Returns the most heap scratch that was held at once since the last call of this function. The
+// benchmark and the tests read it.
 size_t TakePeakScratchBytes();
 
 }  // namespace jaxrnn
