@@ -99,7 +99,7 @@ def _forward(name: str, x: Any, implementation: Any, **parameters: Any) -> jax.A
 
 def _run(function: ActivationSpec, implementation: Any, *arrays: Any) -> jax.Array:
     # The default never changes for an activation, so it is chosen once, while tracing.
-    name = settings.meant(implementation, "activation")
+    name = settings.requested_name(implementation, "activation")
     return _compiled(function, name and _choice(name, arrays), *arrays)
 
 

@@ -37,7 +37,7 @@ with contextlib.suppress(ImportError):  # only the property tests need it
 @pytest.fixture(autouse=True)
 def unsettled():
     """Tests change the table of back ends, which a user's process never does."""
-    choose.settled.clear()
+    choose.cache.clear()
 
 
 @pytest.fixture

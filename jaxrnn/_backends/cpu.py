@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 
 from jaxrnn._backends import general_kernel, step_by_step
 from jaxrnn._backends.custom_call import custom_call
-from jaxrnn._backends.passes import Pass, SweepBackend
+from jaxrnn._backends.passes import LayerPass, SweepBackend
 from jaxrnn._core import native
 from jaxrnn._core.arrays import Arrays, cast, pick
 from jaxrnn._core.backend import Case, Choice
@@ -27,7 +27,7 @@ from jaxrnn._ops.loop.body import Loop, reason_for
 from jaxrnn._ops.loop.graph import Op
 from jaxrnn._ops.loop.planning import plan
 from jaxrnn._ops.primitive import TANGENT, NamedFunction
-from jaxrnn._ops.step.primitive import Step
+from jaxrnn._ops.step.primitive import StepCall
 from jaxrnn._ops.sweep import linearised, partitioning, scans, second_order
 from jaxrnn._ops.sweep.primitive import MATRICES, PARAMETERS, Sweep, group_rank
 
@@ -57,8 +57,8 @@ class Cpu(SweepBackend):
     def versions(self) -> str:
         return f"instruction set {native.module.cpu_instruction_set()}"
 
-    def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
-        if variants(stack.cell, stack.layers) or given.gains is not None:
+    def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: LayerPass) -> Results:
+        if variants(stack.cell, stack.layers) or given.dropout_scale is not None:
             return step_by_step.as_loop(choice, stack, reverse, given)
         return super().run_pass(choice, stack, reverse, given)
 
@@ -78,7 +78,7 @@ class Cpu(SweepBackend):
             reason_for(error)
         return mlir.lower_fun(loop.as_scan, True)(context, *operands)
 
-    def lower_step(self, step: Step, platform: str | None, context: Any, *operands: Any) -> Any:
+    def lower_step(self, step: StepCall, platform: str | None, context: Any, *operands: Any) -> Any:
         return step.lower_to("jaxrnn", context, *operands)
 
 

@@ -19,14 +19,14 @@ from jax import lax
 
 from jaxrnn._backends import cuda_calls
 from jaxrnn._backends.cuda_calls import BIASES, FORMATS
-from jaxrnn._backends.passes import Pass, SweepBackend
+from jaxrnn._backends.passes import LayerPass, SweepBackend
 from jaxrnn._core import native
 from jaxrnn._core.arrays import Arrays, pick
 from jaxrnn._core.backend import Case, Choice
 from jaxrnn._core.devices import local_devices
 from jaxrnn._core.mesh import device_count
 from jaxrnn._core.stack import Results, Stack, State
-from jaxrnn._ops.step.primitive import Step
+from jaxrnn._ops.step.primitive import StepCall
 from jaxrnn._ops.sweep import chunks, linearised, partitioning, second_order
 from jaxrnn._ops.sweep.primitive import PARAMETERS, Sweep, per_group
 
@@ -89,23 +89,23 @@ class Cuda(SweepBackend):
             return self
         return dataclasses.replace(self, format=_format_of(case))
 
-    def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
+    def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: LayerPass) -> Results:
         """Runs one pass. With recurrent dropout, each row gets its own scaled copy of `w_hh`.
 
         Scaling the units of `h` is the same as scaling the rows of `w_hh`.
         """
-        if given.gains is None:
+        if given.dropout_scale is None:
             return super().run_pass(choice, stack, reverse, given)
 
         def one_row(x: jax.Array, state: State, flags: Any, scale: jax.Array) -> Results:
             weights = dataclasses.replace(given.weights, w_hh=scale[:, None] * given.weights.w_hh)
-            return self.run_pass(choice, stack, reverse, Pass(weights, x, state, flags, None))
+            return self.run_pass(choice, stack, reverse, LayerPass(weights, x, state, flags, None))
 
         over_rows = jax.vmap(one_row, in_axes=(1, 0, 1, 0), out_axes=-2)
-        return over_rows(given.x, given.state, given.flags, given.gains)
+        return over_rows(given.x, given.state, given.flags, given.dropout_scale)
 
     def run_both_directions(
-        self, choice: Choice, stack: Stack, onward: Pass, backward: Pass
+        self, choice: Choice, stack: Stack, onward: LayerPass, backward: LayerPass
     ) -> list[Results]:
         """Runs both directions in one launch, as two groups of one sweep.
 
@@ -133,7 +133,7 @@ class Cuda(SweepBackend):
         whole = functools.partial(chunks.in_chunks, run, "cuda", sweep)
         return sweep.lower_as(partitioning.in_groups(context, sweep) or whole, context, *operands)
 
-    def lower_step(self, step: Step, platform: str | None, context: Any, *operands: Any) -> Any:
+    def lower_step(self, step: StepCall, platform: str | None, context: Any, *operands: Any) -> Any:
         step.choice.require(self, cuda_calls.step_launches(step, context))
         return step.lower_to("jaxrnn_cuda", context, *operands)
 
@@ -149,7 +149,7 @@ def _format_of(case: Case) -> str:
     return "bf16" if case.dtype == jnp.bfloat16 else "f16"
 
 
-def _with_biases(given: Pass) -> Pass:
+def _with_biases(given: LayerPass) -> LayerPass:
     """Returns the pass with zeros for its absent biases, so that two directions can be stacked."""
     weights = given.weights
     zeros = jnp.zeros_like(weights.w_hh[0])

@@ -17,7 +17,7 @@ from jaxrnn._backends.custom_call import custom_call
 from jaxrnn._core.arrays import Arrays, cast, pick
 from jaxrnn._core.cell import Cell
 from jaxrnn._core.mesh import device_count, shard_shapes
-from jaxrnn._ops.step.primitive import Step
+from jaxrnn._ops.step.primitive import StepCall
 from jaxrnn._ops.sweep.primitive import PARAMETERS, SEQUENCES, Sweep, group_rank, template
 
 TILE_ROWS = 8  # `kTileRows` in `lib/cuda/kernels/plan.h`
@@ -119,7 +119,7 @@ def sweep_launches(
             )
 
 
-def step_launches(step: Step, context: Any) -> Iterator[StepLaunch]:
+def step_launches(step: StepCall, context: Any) -> Iterator[StepLaunch]:
     """Yields each launch that the step being lowered may lead to, however XLA shards it."""
     state = step.named(context.avals_in)[0][step.cell.previous]
     *batch, hidden = state.shape

@@ -19,18 +19,18 @@ from jaxrnn._core.backend import Backend, Choice
 from jaxrnn._core.cell import Cell, split
 from jaxrnn._core.stack import Results, Stack, State
 from jaxrnn._core.weights import Weights, variants
-from jaxrnn._ops.step.primitive import Step
+from jaxrnn._ops.step.primitive import StepCall
 from jaxrnn._ops.sweep.primitive import MATRICES, Sweep
 
 
-class Pass(NamedTuple):
+class LayerPass(NamedTuple):
     """The weights and inputs of one direction of one layer."""
 
     weights: Weights
     x: jax.Array
     state: State
     flags: jax.Array | None
-    gains: jax.Array | None  # on `h` as it enters `w_hh`, for recurrent dropout
+    dropout_scale: jax.Array | None  # on `h` as it enters `w_hh`, for recurrent dropout
 
 
 def takes_sweeps(stack: Stack) -> bool:
@@ -77,7 +77,7 @@ class SweepBackend(Backend):
                 of_this_pass = operator.itemgetter(len(finals) + n)
                 first, scale = jax.tree.map(of_this_pass, (state, stack.dropout_scale))
                 x = y if weights.w_ih is not None else split(y, len(layer))[n]
-                passes.append(Pass(weights, x, first, encoded[n], scale))
+                passes.append(LayerPass(weights, x, first, encoded[n], scale))
             if len(passes) == 2 and stack.dropout_scale is None:
                 results = self.run_both_directions(choice, stack, *passes)
             else:
@@ -96,7 +96,7 @@ class SweepBackend(Backend):
         return y, tuple(jnp.stack(parts) for parts in zip(*finals, strict=True))
 
     def run_both_directions(
-        self, choice: Choice, stack: Stack, onward: Pass, backward: Pass
+        self, choice: Choice, stack: Stack, onward: LayerPass, backward: LayerPass
     ) -> list[Results]:
         """Returns the results of a bidirectional layer's forward pass and of its backward pass."""
         return [
@@ -104,7 +104,7 @@ class SweepBackend(Backend):
             self.run_pass(choice, stack, True, backward),
         ]
 
-    def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
+    def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: LayerPass) -> Results:
         """Returns the carried `h` of every step, and the final state, for one pass.
 
         With `stack.all_states` the state is that after every step.
@@ -139,7 +139,7 @@ class SweepBackend(Backend):
         return results["h"], tuple(results[name] for name in finals)
 
     def run_cell(self, choice: Choice, cell: Cell, inputs: Arrays) -> Arrays:
-        return Step(kind="forward", cell=cell, choice=choice).bind(inputs, {}, cell.states)
+        return StepCall(kind="forward", cell=cell, choice=choice).bind(inputs, {}, cell.states)
 
 
 def _narrow_matrices(stack: Stack) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import jax
 from jax.interpreters import mlir
 
 from jaxrnn._backends import step_by_step
-from jaxrnn._backends.passes import Pass, SweepBackend, takes_sweeps
+from jaxrnn._backends.passes import LayerPass, SweepBackend, takes_sweeps
 from jaxrnn._core.arrays import Arrays
 from jaxrnn._core.backend import Choice
 from jaxrnn._core.cell import Cell
@@ -19,7 +19,7 @@ from jaxrnn._ops.activation import formulas as activation
 from jaxrnn._ops.loop import fission, totals
 from jaxrnn._ops.loop.body import Loop
 from jaxrnn._ops.step import formulas
-from jaxrnn._ops.step.primitive import Step
+from jaxrnn._ops.step.primitive import StepCall
 from jaxrnn._ops.sweep import chunks, scans, second_order
 from jaxrnn._ops.sweep.primitive import Sweep
 
@@ -36,7 +36,7 @@ class Reference(SweepBackend):
     # GPU.
     gpu_unroll: int = 8
 
-    def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
+    def run_pass(self, choice: Choice, stack: Stack, reverse: bool, given: LayerPass) -> Results:
         """Runs one pass as a sweep, or else as a loop over the cell's own formula."""
         if takes_sweeps(stack):
             return super().run_pass(choice, stack, reverse, given)
@@ -76,5 +76,5 @@ class Reference(SweepBackend):
             run = functools.partial(totals.find(loop).run, fission.around_products)
         return mlir.lower_fun(run, True)(context, *operands)
 
-    def lower_step(self, step: Step, platform: str | None, context: Any, *operands: Any) -> Any:
+    def lower_step(self, step: StepCall, platform: str | None, context: Any, *operands: Any) -> Any:
         return step.lower_as(step.in_jax, context, *operands)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrnn._backends.passes import Pass
+from jaxrnn._backends.passes import LayerPass
 from jaxrnn._core.arrays import widened_type
 from jaxrnn._core.backend import Case, Choice
 from jaxrnn._core.cell import affine
@@ -22,7 +22,7 @@ from jaxrnn._ops.loop.body import Loop
 from jaxrnn._ops.loop.normalising import normalised
 
 
-def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
+def as_scan(stack: Stack, reverse: bool, given: LayerPass) -> Results:
     """Returns every step's `h` and the final state, from a plain `lax.scan`."""
     cell = stack.cell
     weights, x, first, flags, dropout_scale = vary_alike(given)
@@ -41,7 +41,7 @@ def as_scan(stack: Stack, reverse: bool, given: Pass) -> Results:
     return every[0], every if stack.all_states else last
 
 
-def as_loop(choice: Choice, stack: Stack, reverse: bool, given: Pass) -> Results:
+def as_loop(choice: Choice, stack: Stack, reverse: bool, given: LayerPass) -> Results:
     """Returns the results of `as_scan`, with its scan replaced by the loop primitive.
 
     That is what `fuse` does to a user's scan, and it lets a CPU run the step on the general kernel.

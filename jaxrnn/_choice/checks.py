@@ -23,7 +23,7 @@ from jaxrnn._core.arguments import check_precision
 from jaxrnn._core.backend import Case, Choice
 from jaxrnn._core.flags import RESET, SKIP
 from jaxrnn._ops.primitive import COTANGENT
-from jaxrnn._ops.step.primitive import Step
+from jaxrnn._ops.step.primitive import StepCall
 from jaxrnn._ops.sweep.primitive import SEQUENCES, Sweep
 
 HostArrays = dict[str, np.ndarray]
@@ -240,7 +240,7 @@ def _step_programs(launch: StepLaunch, rng: np.random.Generator) -> Iterator[_Te
         widths = {name: launch.hidden * (cell.gates if name in cell.sums else 1) for name in names}
         return {name: _draw(rng, (launch.rows, width)) for name, width in widths.items()}
 
-    on_cpu = Step(
+    on_cpu = StepCall(
         kind=launch.kind, cell=cell, choice=comparison.cpu_choice(Case("cell", launch.dtype, cell))
     )
     on_gpu = dataclasses.replace(on_cpu, choice=Choice((Cuda(),), named=True))

@@ -20,7 +20,7 @@ _FEWEST_STEPS = 8
 # The cache of choices is emptied when it holds this many.
 _MOST_CACHED = 1024
 
-settled: dict[Any, "Explanation"] = {}
+cache: dict[Any, "Explanation"] = {}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -50,17 +50,17 @@ def choose(case: Case, arrays: Any, name: Any = None, may_trial: bool = True) ->
     `arrays` tell which device the call is for, and `name` is its `implementation` argument. Without
     `may_trial`, only the trials that have already run count.
     """
-    name, device = settings.meant(name, case.operation), device_of(arrays)
+    name, device = settings.requested_name(name, case.operation), device_of(arrays)
     key = case, device, name, settings.exporting.value
-    if (explanation := settled.get(key)) is None:
+    if (explanation := cache.get(key)) is None:
         explanation = _choose(case, device, name, may_trial)
         # An eager call chooses every time. Only a record, or a vendor's lengths, can change that.
         here = (b for b in BACKENDS.values() if b.platform == explanation.platform)
         may_change = any(b.needs_trial for b in (*here, explanation.choice.best))
         if not may_change and not case.is_symbolic:
-            if len(settled) >= _MOST_CACHED:
-                settled.clear()
-            settled[dataclasses.replace(case, lengths=None), *key[1:]] = explanation
+            if len(cache) >= _MOST_CACHED:
+                cache.clear()
+            cache[dataclasses.replace(case, lengths=None), *key[1:]] = explanation
     return explanation
 
 

@@ -35,7 +35,7 @@ def default_implementation(name: str | None) -> Iterator[None]:
         yield
 
 
-def meant(implementation: Any, operation: str) -> str | None:
+def requested_name(implementation: Any, operation: str) -> str | None:
     """Returns the name of the back end that a call asks for, or None for the fastest.
 
     The call's own `implementation` comes first, then `default_implementation`, and then

@@ -191,11 +191,11 @@ class Choice:
         If that one comes to an unchecked kernel, the back end that runs anywhere takes its place.
         """
         try:
-            return rule(self.on(platform, context))
+            return rule(self.backend_for(platform, context))
         except Unchecked:
-            return rule(self.on(None, context))
+            return rule(self.backend_for(None, context))
 
-    def on(self, platform: str | None, context: Any) -> Backend:
+    def backend_for(self, platform: str | None, context: Any) -> Backend:
         """Returns the first back end for the platform, or else the one that runs anywhere.
 
         Plain `jax.export.export` refuses custom calls, so it always gets the latter. A named back

@@ -52,7 +52,7 @@ def route(loop: Loop, is_mapped: bool = False) -> Route:
         raise Unfusable("its step works on something other than arrays")
     if graph.nominal(loop.length) < 2:
         raise Unfusable("it has fewer than two steps")
-    normal = normalising.normalised(loop, settings.meant(None, "network"))
+    normal = normalising.normalised(loop, settings.requested_name(None, "network"))
     if _only_adds_up(normal):
         raise Unfusable("no step depends on an earlier one")
     if _is_too_small(normal) and not is_mapped:

@@ -36,13 +36,13 @@ std::string ProgramOf(const char* header, const std::string& constants) {
 
 }  // namespace
 
-std::string SweepProgram(const Plan& plan) {
+std::string SweepProgram(const LaunchPlan& plan) {
   const Variant& v = plan.variant;
-  return ProgramOf(
-      "sweep.h",
-      Concat("constexpr Plan kPlan{{Cell(", int(v.cell), "), Kind(", int(v.kind), "), Format(",
-             int(v.format), "), ", v.hidden, ", ", v.absent, "}, Route(", int(plan.route), "), ",
-             plan.units, ", ", plan.splits, ", ", plan.ahead, ", ", plan.tiles, "};"));
+  return ProgramOf("sweep.h",
+                   Concat("constexpr LaunchPlan kPlan{{Cell(", int(v.cell), "), SweepKind(",
+                          int(v.kind), "), Format(", int(v.format), "), ", v.hidden, ", ", v.absent,
+                          "}, Route(", int(plan.route), "), ", plan.units, ", ", plan.splits, ", ",
+                          plan.ahead, ", ", plan.tiles, "};"));
 }
 
 std::string StepProgram(Cell cell, bool linear, Format format) {

@@ -13,7 +13,7 @@ namespace jaxrnn::cuda {
 constexpr char kKernelName[] = "jaxrnn_kernel";
 
 // These return the source of a sweep's kernel and of a single step's.
-std::string SweepProgram(const Plan& plan);
+std::string SweepProgram(const LaunchPlan& plan);
 std::string StepProgram(Cell cell, bool linear, Format format);
 
 struct Compiled {

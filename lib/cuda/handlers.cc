@@ -15,7 +15,7 @@ using ffi::ExecutionStage;
 using OnStream = ffi::PlatformStream<Stream>;
 
 // Checks a sweep's buffers and loads its kernel. In the execute stage it also launches it.
-template <Kind kind, ExecutionStage stage>
+template <SweepKind kind, ExecutionStage stage>
 ffi::Error Sweep(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
                  std::string_view operands, std::string_view results, std::string_view cell,
                  std::string_view format, bool reverse, ffi::ScratchAllocator scratch) {
@@ -35,7 +35,7 @@ ffi::Error Sweep(Stream stream, ffi::RemainingArgs args, ffi::RemainingRets rets
   return LaunchSweep(device, scratch, *kernel, arguments);
 }
 
-template <Kind kind, ExecutionStage stage>
+template <SweepKind kind, ExecutionStage stage>
 XLA_FFI_Error* SweepEntry(XLA_FFI_CallFrame* frame) {
   static auto* const handler = BindNamedBuffers<OnStream, stage>()
                                    .template Attr<std::string_view>("cell")
@@ -82,7 +82,7 @@ XLA_FFI_Error* StepEntry(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-template <Kind kind>
+template <SweepKind kind>
 Registration SweepTarget() {
   return {Concat("jaxrnn_cuda_", kKindNames[int(kind)], "_v1"),
           SweepEntry<kind, ExecutionStage::kExecute>,
@@ -108,7 +108,7 @@ ffi::Error CheckFit(int ordinal, const std::string& cell, const std::string& for
   JAXRNN_TRY(LoadApi(api));
   JAXRNN_CALL(*api, cuDeviceGet, &device, ordinal);
   JAXRNN_TRY(DescribeGpu(*api, device, gpu));
-  for (Kind kind : {Kind::kForward, Kind::kTangent, Kind::kAdjoint}) {
+  for (SweepKind kind : {SweepKind::kForward, SweepKind::kTangent, SweepKind::kAdjoint}) {
     variant.kind = kind;
     if (Plans(variant, gpu, NamedPlan()).empty()) {
       return ffi::Error::Internal(WhyNoPlan(variant, gpu, NamedPlan()));
@@ -120,8 +120,8 @@ ffi::Error CheckFit(int ordinal, const std::string& cell, const std::string& for
 }  // namespace
 
 Registrations Handlers() {
-  Registrations all = {SweepTarget<Kind::kForward>(), SweepTarget<Kind::kTangent>(),
-                       SweepTarget<Kind::kAdjoint>()};
+  Registrations all = {SweepTarget<SweepKind::kForward>(), SweepTarget<SweepKind::kTangent>(),
+                       SweepTarget<SweepKind::kAdjoint>()};
   ForEachCell([&](auto cell) {
     if constexpr (TraitsOf(cell).has_steps) {
       all.insert(all.end(), {StepTarget<cell, false>(), StepTarget<cell, true>()});

@@ -15,7 +15,8 @@ namespace {
 std::atomic<long long> launch_count{0};
 
 // Returns the configuration that launches so many teams. `attribute` must outlive the result.
-LaunchConfig Configure(const Plan& plan, int teams, Stream stream, LaunchAttribute& attribute) {
+LaunchConfig Configure(const LaunchPlan& plan, int teams, Stream stream,
+                       LaunchAttribute& attribute) {
   const Layout layout(plan);
   const unsigned blocks = layout.blocks;
   attribute = plan.route == Route::kCluster ? LaunchAttribute{kClusterSize, {blocks, 1, 1}}
@@ -30,7 +31,7 @@ LaunchConfig Configure(const Plan& plan, int teams, Stream stream, LaunchAttribu
 
 // Asks the driver how many teams can run at once. The answer is exact for the function's own number
 // of tiles. The kernel for another number may take other registers.
-ffi::Error MeasureCapacity(const DeviceContext& device, const Gpu& gpu, Plan plan,
+ffi::Error MeasureCapacity(const DeviceContext& device, const Gpu& gpu, LaunchPlan plan,
                            Function function, Capacity& capacity) {
   const Driver& driver = device.driver();
   const Layout layout(plan);
@@ -63,7 +64,7 @@ ffi::Error FindKernel(const DeviceContext& device, const Variant& variant, Index
                       Index batch, const std::string& only, SweepKernel& kernel) {
   Gpu gpu;
   JAXRNN_TRY(device.Describe(gpu));
-  for (Plan plan : Plans(variant, gpu, only)) {
+  for (LaunchPlan plan : Plans(variant, gpu, only)) {
     // The tiles are compiled in and depend on the capacity, which only a compiled kernel tells.
     // So start from a guess. The second round compiles nothing unless the guess misled.
     Capacity capacity = GuessCapacity(plan, gpu);
@@ -96,7 +97,8 @@ std::string NamedPlan() {
 
 ffi::Error LoadSweep(const DeviceContext& device, const Variant& v, Index groups, Index batch,
                      const SweepKernel*& kernel) {
-  using Key = std::tuple<Context, Cell, Kind, Format, int, unsigned, Index, Index, std::string>;
+  using Key =
+      std::tuple<Context, Cell, SweepKind, Format, int, unsigned, Index, Index, std::string>;
   static auto& kernels = *new Once<Key, SweepKernel>;
   const std::string only = NamedPlan();
   return kernels.Get(
@@ -107,7 +109,7 @@ ffi::Error LoadSweep(const DeviceContext& device, const Variant& v, Index groups
 
 ffi::Error LaunchSweep(const DeviceContext& device, ffi::ScratchAllocator& allocator,
                        const SweepKernel& kernel, Arguments arguments) {
-  const Plan& plan = kernel.plan;
+  const LaunchPlan& plan = kernel.plan;
   const size_t bytes = size_t{2} * kernel.teams * plan.tiles * Layout(plan).mailbox * kPacketBytes;
   DeviceScratch<Driver> scratch(allocator, device.stream());
   const auto launch = [&] {

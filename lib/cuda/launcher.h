@@ -20,7 +20,7 @@ long long LaunchCount();
 
 // A loaded kernel, with its plan and the number of teams to launch.
 struct SweepKernel {
-  Plan plan;
+  LaunchPlan plan;
   Function function;
   int teams;
 };

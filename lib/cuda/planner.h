@@ -29,11 +29,11 @@ struct Gpu {
 std::string WhyNoKernels(Cell cell);
 
 // Returns a name such as "cluster:32": the route, and the units of a block.
-std::string NameOf(const Plan& plan);
+std::string NameOf(const LaunchPlan& plan);
 
 // Returns every plan that fits, the fastest first. A non-empty `only` keeps just those with that
 // name or that route.
-std::vector<Plan> Plans(const Variant& variant, const Gpu& gpu, std::string_view only);
+std::vector<LaunchPlan> Plans(const Variant& variant, const Gpu& gpu, std::string_view only);
 
 // Returns the reason to give when `Plans` finds none.
 std::string WhyNoPlan(const Variant& variant, const Gpu& gpu, std::string_view only);
@@ -42,12 +42,12 @@ std::string WhyNoPlan(const Variant& variant, const Gpu& gpu, std::string_view o
 using Capacity = std::array<int, kMaxTiles>;
 
 // Returns the capacity with one block on each multiprocessor.
-Capacity GuessCapacity(const Plan& plan, const Gpu& gpu);
+Capacity GuessCapacity(const LaunchPlan& plan, const Gpu& gpu);
 
 // Returns how often a team of this many tiles goes through all the steps, summed over the teams.
 Index JobCount(int tiles, Index groups, Index batch);
 
 // Returns how many tiles each team should take. The capacity for one tile must be above 0.
-int BestTiles(const Plan& plan, const Capacity& capacity, Index groups, Index batch);
+int BestTiles(const LaunchPlan& plan, const Capacity& capacity, Index groups, Index batch);
 
 }  // namespace jaxrnn::cuda

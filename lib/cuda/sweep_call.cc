@@ -49,7 +49,7 @@ ffi::DataType ValueType(Format format) {
 // always there.
 std::vector<Field> FieldsOf(const Variant& v, Arguments& a) {
   const CellTraits cell = TraitsOf(v.cell);
-  const bool is_forward = v.kind == Kind::kForward, is_adjoint = v.kind == Kind::kAdjoint;
+  const bool is_forward = v.kind == SweepKind::kForward, is_adjoint = v.kind == SweepKind::kAdjoint;
   const int gates = cell.gates;
   const ffi::DataType value = ValueType(v.format), gate = value == ffi::F32 ? ffi::F32 : ffi::F16;
   const ffi::DataType term = value == ffi::F16 && !is_forward ? ffi::F32 : value;

@@ -84,7 +84,7 @@ def test_a_cell_with_no_algebra_is_declined_with_a_reason(tmp_path):
         #include "cuda/planner.cc"
         using namespace jaxrnn::cuda;
         int main() {
-          const Variant variant{jaxrnn::Cell::kNew, Kind::kForward, Format::kF32, 8};
+          const Variant variant{jaxrnn::Cell::kNew, SweepKind::kForward, Format::kF32, 8};
           const Gpu gpu{90, 132, 227 << 10, true};
           std::cout << Plans(variant, gpu, "").size() << ", " << WhyNoPlan(variant, gpu, "");
         }"""

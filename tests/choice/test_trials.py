@@ -215,7 +215,7 @@ def test_one_trial_serves_other_steps_inputs_and_layers_but_not_other_flags(use,
 def test_what_starts_no_trial(verdicts, monkeypatch):
     jax.block_until_ready(CASE.rnn(CASE.x))  # on a CPU
     monkeypatch.setitem(BACKENDS, "cuda", Suspect())
-    choose.settled.clear()
+    choose.cache.clear()
     assert "the first call runs one" in CASE.rnn.explain(CASE.x).passed_over["cuda"]
     for x in (CASE.x[:, :2], CASE.x[:0]):
         CASE.rnn(x)

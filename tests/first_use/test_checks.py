@@ -53,7 +53,7 @@ class Fault(NamedTuple):
 
 def dropping_weights(where):
     """Returns the edit by which the forward kernels load zeros for the weights that C++ picks."""
-    return f"s/if (inside && within_edge/& and not (kKind == Kind::kForward and {where})/"
+    return f"s/if (inside && within_edge/& and not (kKind == SweepKind::kForward and {where})/"
 
 
 FAULTS = {
@@ -98,7 +98,7 @@ FAULTS = {
     ),
     "the tangent kernel hangs": Fault(
         "sweep.h",
-        "s/^  unsigned messages = 0;/& for (volatile bool on = kKind == Kind::kTangent; on;) {}/",
+        "s/unsigned messages = 0;/& for (volatile bool on = kKind == SweepKind::kTangent; on;) {}/",
         "jvp",
         "hung for 5 s",
         {"hang": 5},

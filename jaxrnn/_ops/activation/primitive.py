@@ -99,7 +99,7 @@ def _lower(
         (result,) = activation_p.bind(*longer, choice=choice, function=function, shardable=True)
         return [result[..., 0]]
 
-    vendor, shape = choice.on(platform, context).name, context.avals_in[0].shape
+    vendor, shape = choice.backend_for(platform, context).name, context.avals_in[0].shape
     # The parser of sharding rules takes no larger axis.
     if not shardable and device_count(context) > 1 and 0 < max(shape, default=0) < 2**31:
         return mlir.lower_fun(with_one_more_axis, multiple_results=True)(context, *operands)

@@ -11,7 +11,7 @@ from jax.extend.core.primitives import scan_p
 from jaxrnn._ops.loop import fixed_indices, graph, indexing, operations
 from jaxrnn._ops.loop.body import Loop
 from jaxrnn._ops.loop.graph import Graph, Op, Value
-from jaxrnn._ops.step.primitive import Step
+from jaxrnn._ops.step.primitive import StepCall
 from jaxrnn._ops.sweep import scans
 from jaxrnn._ops.sweep.primitive import Sweep, group_rank
 
@@ -60,9 +60,9 @@ def single_step(op: Op, default: str | None) -> Callable[..., list[Any]] | None:
         loop = Loop.of_scan(op.params)
     if isinstance(loop, Loop) and loop.length == 1:
         return functools.partial(_once, loop)
-    if not isinstance(call, Step | Sweep) or call.kind != "forward":
+    if not isinstance(call, StepCall | Sweep) or call.kind != "forward":
         return None
-    if isinstance(call, Step):
+    if isinstance(call, StepCall):
         return lambda *arrays: call.in_order(call.in_jax(*call.named(arrays)))
     primals, _ = call.named(op.inputs)
     if primals["x"].shape[group_rank(primals)] != 1:

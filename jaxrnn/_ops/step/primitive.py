@@ -37,7 +37,7 @@ from jaxrnn._ops.step import aliases, formulas
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Step(NamedCall):
+class StepCall(NamedCall):
     """The parameters of one call of the step primitive. Its `kind` is "forward" or "linear"."""
 
     operands_live_on: bool = False  # whether a derivative of this call reads them again
@@ -106,14 +106,14 @@ class Step(NamedCall):
         return primals, linear, {name for _, to in terms for name in to & wanted}
 
 
-def _result_types(*operands: Any, call: Step) -> list[Any]:
+def _result_types(*operands: Any, call: StepCall) -> list[Any]:
     # Copying an operand's type carries its mesh axes over.
     primals, _ = call.named(operands)
     state = primals[call.cell.previous]
     return [primals.get(name, state).update(weak_type=False) for name in call.results]
 
 
-def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Step) -> Any:
+def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: StepCall) -> Any:
     """Returns the results and their tangents.
 
     The derivative of a forward call or of a gradient is another linear call. That of a call which
@@ -137,7 +137,7 @@ def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, call: Step) 
     return call.jvp_results(outputs, d)
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, call: Step) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: StepCall) -> list[Any]:
     primals, linear = call.named(operands)
     wanted = [name for name, operand in linear.items() if ad.is_undefined_primal(operand)]
     results = call.bind(primals, nonzero(dict(zip(call.results, cotangents, strict=True))), wanted)
@@ -145,7 +145,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Step) -> list[An
 
 
 def _batch(
-    axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, call: Step
+    axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], *, call: StepCall
 ) -> tuple[list[jax.Array], list[int | None]]:
     """Batches a step. Every axis but the last is a batch axis already, so few arrays move."""
     dim = dims[0]
@@ -158,13 +158,13 @@ def _batch(
     return step_p.bind(*placed_alike(operands), call=call), [dim] * len(call.results)
 
 
-def _choose_aliases(context: Any, *operands: Any, call: Step) -> Any:
+def _choose_aliases(context: Any, *operands: Any, call: StepCall) -> Any:
     """Lowers the step by choosing its aliases, and binding the second primitive with them."""
     call = dataclasses.replace(call, aliases=aliases.in_place(call, operands))
     return mlir.lower_fun(functools.partial(_aliased_p.bind, call=call), True)(context, *operands)
 
 
-def _lower(platform: str | None, context: Any, *operands: Any, call: Step) -> Any:
+def _lower(platform: str | None, context: Any, *operands: Any, call: StepCall) -> Any:
     return call.choice.lower(
         platform, context, lambda backend: backend.lower_step(call, platform, context, *operands)
     )

@@ -169,7 +169,7 @@ class Feed {
  private:
   static constexpr int kPlace = kLayout.streams * kLayout.cell_threads;  // pairs for one turn
   static constexpr bool kReadsNewState = ReadsNewState(kTraits);
-  static constexpr bool kIsLinear = kKind != Kind::kForward,
+  static constexpr bool kIsLinear = kKind != SweepKind::kForward,
                         kReadsPast = kIsLinear && kTraits.saved;
 
   JAXRNN_INLINE Pair* Slot(int slot) const {

@@ -85,7 +85,7 @@ struct F16 {
 
 // The types that one sweep uses in one format. c, the biases and the states at the edges are
 // float32 in every format.
-template <Format kFormat, Kind kKind>
+template <Format kFormat, SweepKind kKind>
 struct TypesOf {
   static constexpr bool kIsBf16 = kFormat == Format::kBf16, kIsF16 = kFormat == Format::kF16;
   // The type of w_hh, and of the forward sweep's z and h.
@@ -94,7 +94,7 @@ struct TypesOf {
   // to 1.
   using Gate = Choose<kIsBf16 || kIsF16, F16, F32>;
   // The type of this sweep's z, q and h. float16 lacks the range that a derivative needs.
-  using Term = Choose<kIsF16 && kKind != Kind::kForward, F32, Value>;
+  using Term = Choose<kIsF16 && kKind != SweepKind::kForward, F32, Value>;
   // The type of both factors of the product.
   using Operand = Choose<sizeof(typename Term::Single) == 2 || kFormat == Format::kF32, Term, Tf32>;
 };

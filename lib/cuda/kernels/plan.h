@@ -23,7 +23,7 @@ namespace jaxrnn::cuda {
 
 using Index = long long;
 
-enum class Kind { kForward, kTangent, kAdjoint };
+enum class SweepKind { kForward, kTangent, kAdjoint };
 // The types of the buffers and of the product; numbers.h has the table.
 enum class Format { kBf16, kF16, kTf32, kF32 };
 // How the blocks of a team hand each other a step's results.
@@ -56,14 +56,14 @@ constexpr bool ReadsNewState(CellTraits cell) { return cell.reads_c || !cell.sav
 // Says which kernel a call needs. The steps and the batch are no part of it.
 struct Variant {
   Cell cell;
-  Kind kind;
+  SweepKind kind;
   Format format;
   int hidden;
   unsigned absent = 0;  // a bit for each `Optional` buffer whose code can be left out
 };
 
 // Says how a sweep is spread over the GPU. Each block of a team owns `units` hidden units.
-struct Plan {
+struct LaunchPlan {
   Variant variant;
   Route route;
   int units;      // a multiple of 8, up to 64
@@ -74,15 +74,15 @@ struct Plan {
 
 // The sizes and offsets that follow from a plan. Those in shared memory count packets.
 struct Layout {
-  constexpr explicit Layout(const Plan& plan) {
+  constexpr explicit Layout(const LaunchPlan& plan) {
     const Variant& v = plan.variant;
     const CellTraits cell = TraitsOf(v.cell);
     const int gates = cell.gates;
     // Forward and tangent sweeps gather all of h in each block. The adjoint scatters partial sums
     // instead. product.h has both.
-    const bool gathers = v.kind != Kind::kAdjoint;
+    const bool gathers = v.kind != SweepKind::kAdjoint;
     const bool narrow =
-        v.format == Format::kBf16 || (v.format == Format::kF16 && v.kind == Kind::kForward);
+        v.format == Format::kBf16 || (v.format == Format::kF16 && v.kind == SweepKind::kForward);
     blocks = CeilDiv(v.hidden, plan.units);
     cell_threads = plan.units / 2 * kTileRows;
     per_packet = narrow ? 8 : 4;
@@ -105,7 +105,7 @@ struct Layout {
     handoff = gathers ? sums : operand;
     const int terms = cell.has_q * gates + cell.state_parts();
     const int residuals = ReadsNewState(cell) + (cell.saved ? 1 + cell.saved : 0);
-    streams = 1 + gates + (v.kind == Kind::kForward ? 0 : terms + residuals);
+    streams = 1 + gates + (v.kind == SweepKind::kForward ? 0 : terms + residuals);
 
     weights_at = kMaxTiles;  // after two barriers for each tile
     handoffs_at = weights_at + 2 * shared_fragments * kThreads;

@@ -35,7 +35,7 @@ JAXRNN_INLINE Dual Clamped(Dual x) { return x; }  // a single step saves nothing
 
 // Reads and writes one unit of one row, in buffers [rows, parts, H].
 struct Element {
-  using Type = TypesOf<kFormat, Kind::kForward>::Value;
+  using Type = TypesOf<kFormat, SweepKind::kForward>::Value;
 
   JAXRNN_INLINE Dual Read(const void* values, const void* tangents, int parts = 1,
                           int part = 0) const {

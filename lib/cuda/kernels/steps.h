@@ -144,14 +144,14 @@ class AdjointStep : public LinearStep {
   Terms<Pair> biases_{};
 };
 
-using SweepStep = Choose<kKind == Kind::kForward, ForwardStep,
-                         Choose<kKind == Kind::kTangent, TangentStep, AdjointStep>>;
+using SweepStep = Choose<kKind == SweepKind::kForward, ForwardStep,
+                         Choose<kKind == SweepKind::kTangent, TangentStep, AdjointStep>>;
 
 // Stores one turn's results in those of the sequences that are present.
 JAXRNN_INLINE void StoreOutputs(const Buffers& to, Index row, const Outputs& out) {
   StoreParts<Types::Term, 1>(to.h, row, &out.terms.h);
   if (kTraits.has_c) StoreParts<F32, 1>(to.c, row, &out.terms.c);
-  if (kKind == Kind::kForward) {
+  if (kKind == SweepKind::kForward) {
     StoreParts<Types::Gate, kTraits.saved>(to.gates, row, out.gates);
   } else {
     StoreParts<Types::Term, kGates>(to.z, row, out.terms.z);

@@ -86,7 +86,7 @@ JAXRNN_KERNEL(kThreads) jaxrnn_kernel(Arguments a) {
       Assume(buffer != nullptr);
     }
   });
-  if (kKind != Kind::kForward)
+  if (kKind != SweepKind::kForward)
     Assume(a.states != nullptr && (!kTraits.saved || a.gates != nullptr));
   // Padding is read as these zeros.
   const int end = kLayout.tiles_at + kTileCount * kLayout.per_tile;

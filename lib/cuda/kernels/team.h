@@ -10,11 +10,11 @@ namespace jaxrnn::cuda {
 constexpr Layout kLayout(kPlan);
 constexpr Cell kCell = kPlan.variant.cell;
 constexpr CellTraits kTraits = TraitsOf(kCell);
-constexpr Kind kKind = kPlan.variant.kind;
+constexpr SweepKind kKind = kPlan.variant.kind;
 constexpr Route kRoute = kPlan.route;
 constexpr int kHidden = kPlan.variant.hidden, kUnits = kPlan.units, kGates = kTraits.gates;
 constexpr int kTileCount = kPlan.tiles;
-constexpr bool kOnward = kKind != Kind::kAdjoint;
+constexpr bool kOnward = kKind != SweepKind::kAdjoint;
 
 using Types = TypesOf<kPlan.variant.format, kKind>;
 using Operand = Types::Operand;

@@ -19,10 +19,10 @@ const char* Lasting(std::string text) {
 // A line for each plan: its name, then its numbers in the order of `emulation.Plan`, then its
 // program.
 EXPORT const char* probe_plans(const int* variant, const int* gpu, const char* only) {
-  const Variant v{jaxrnn::Cell(variant[0]), Kind(variant[1]), Format(variant[2]), variant[3],
+  const Variant v{jaxrnn::Cell(variant[0]), SweepKind(variant[1]), Format(variant[2]), variant[3],
                   unsigned(variant[4])};
   std::string lines;
-  for (Plan plan : Plans(v, {gpu[0], gpu[1], gpu[2], true}, only)) {
+  for (LaunchPlan plan : Plans(v, {gpu[0], gpu[1], gpu[2], true}, only)) {
     plan.tiles = variant[5];
     const Layout layout(plan);
     lines += jaxrnn::Concat(NameOf(plan), " ", plan.units, " ", layout.blocks, " ",
