@@ -63,36 +63,44 @@ def _in_one_pass(fn: Any, elems: Any, reverse: bool, axis: int) -> Any:
     axis %= leaves[0].ndim
     length = leaves[0].shape[axis]
 
-    def step(total: Any, now: Any) -> tuple[Any, Any]:
-        element = [lax.expand_dims(x, [axis]) for x in now]
-        total = jax.tree.leaves(fn(structure.unflatten(total), structure.unflatten(element)))
-        return total, [lax.squeeze(x, [axis]) for x in total]
+    def combine(early: list[Any], late: list[Any]) -> list[Any]:
+        return jax.tree.leaves(fn(structure.unflatten(early), structure.unflatten(late)))
 
-    # `fn` need not have an identity, so the first element is the loop's first state.
-    first_range, rest_range = (
-        ((length - 1, length), (0, length - 1)) if reverse else ((0, 1), (1, length))
+    # `fn` need not have an identity, so the first step must keep its element as it is. Cutting that
+    # element off would copy the arrays. Instead the step combines the first two elements, which is
+    # sure to be valid, and discards the result.
+    places = (length - 1, length - 2) if reverse else (0, 1)
+    first, second = (
+        [lax.stop_gradient(lax.index_in_dim(x, n, axis)) for x in leaves] for n in places
     )
-    first = [lax.slice_in_dim(x, *first_range, axis=axis) for x in leaves]
-    rest = [jnp.moveaxis(lax.slice_in_dim(x, *rest_range, axis=axis), axis, 0) for x in leaves]
-    combined = jax.tree.leaves(jax.eval_shape(lambda x: fn(x, x), structure.unflatten(first)))
+    combined = jax.eval_shape(combine, first, second)
     if [(x.shape, x.dtype) for x in combined] != [(x.shape, x.dtype) for x in first]:
         return None
-    with fusion.fusing(False):
-        traced = graph.read(
-            jax.make_jaxpr(lambda: lax.scan(step, first, rest, reverse=reverse)[1])()
-        )
 
+    def step(total: list[Any], now: Any) -> tuple[Any, Any]:
+        is_first, element = now[0], [lax.expand_dims(x, [axis]) for x in now[1]]
+
+        def at_first(one: list[Any], other: list[Any]) -> list[Any]:
+            return [lax.select(is_first, *pair) for pair in zip(one, other, strict=True)]
+
+        total = at_first(element, combine(total, at_first(second, element)))
+        return total, [lax.squeeze(x, [axis]) for x in total]
+
+    def in_order() -> list[Any]:
+        inputs = jnp.arange(length) == places[0], [jnp.moveaxis(x, axis, 0) for x in leaves]
+        return [jnp.moveaxis(x, 0, axis) for x in lax.scan(step, first, inputs, reverse=reverse)[1]]
+
+    with fusion.fusing(False):
+        traced = graph.read(jax.make_jaxpr(in_order)())
     arrays: graph.Environment = {}
     for op in traced.ops:
         operands = graph.evaluate((), arrays, op.inputs)
         if op.name != "scan":
             results = op.apply(*operands)
-        elif (route := fusion.route_for(operands, op.params)).kind == "loop":
+        elif (route := fusion.route_for(operands, op.params, axis)).kind == "loop":
             with fusion.announcing(route, op.params["jaxpr"]):
                 results = route.run(*operands)
         else:
             return None
         arrays.update(zip(op.outputs, results, strict=True))
-    later = [jnp.moveaxis(x, 0, axis) for x in graph.evaluate((), arrays, traced.outputs)]
-    pairs = zip(later, first, strict=True) if reverse else zip(first, later, strict=True)
-    return structure.unflatten([jnp.concatenate(pair, axis) for pair in pairs])
+    return structure.unflatten(graph.evaluate((), arrays, traced.outputs))

@@ -137,14 +137,14 @@ def _is_as_written(caller: Any) -> bool:
     return not outer.startswith(("jax.", "jaxrnn._ops.", "jaxrnn._backends.", "jaxrnn._choice."))
 
 
-def route_for(operands: Sequence[Any], params: dict[str, Any]) -> Route:
+def route_for(operands: Sequence[Any], params: dict[str, Any], batch_major: int = 0) -> Route:
     """Returns what is to run a scan with these operands and parameters."""
     is_mapped = any(getattr(operand, "batch_dim", None) is not None for operand in operands)
-    key = is_mapped, *(item for item in params.items() if item[0] != "jaxpr")
+    key = is_mapped, batch_major, *(item for item in params.items() if item[0] != "jaxpr")
     own = _routes.setdefault(params["jaxpr"], {})
     if key not in own:
         try:
-            loop = Loop.of_scan(params)
+            loop = Loop.of_scan(params, batch_major)
             # A reason names lines, so `explain` takes none from another step that is alike.
             alike = own if settings.notes.value else _routes.setdefault(token(params["jaxpr"]), {})
             if key not in alike:

@@ -119,7 +119,12 @@ class Assembler:
             is_whole = node.width == math.prod(shape) == x.size and addresses.is_contiguous(x)
             return is_sole and is_whole and node.plus
 
-        ordered = sorted(addends, key=lambda a: (self.node_at(a[0]).reach, bool(folding(*a))))
+        def rank(addend: tuple[Addresses, bool]) -> tuple[int, ...]:
+            # Of two elementwise products the older folds in, so that one less node is alive at once.
+            age = -int(addend[0].flat[0]) if self._is_mul(addend[0]) else 0
+            return self.node_at(addend[0]).reach, bool(folding(*addend)), age
+
+        ordered = sorted(addends, key=rank)
         total = ordered[0][0]
         if len(ordered) == 2 and not folding(*ordered[1]) and self._is_mul(total):
             ordered.reverse()  # so `state + a * b` is one instruction too

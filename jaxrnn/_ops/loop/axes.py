@@ -190,7 +190,7 @@ class Axes:
             if axis in self.sizes:
                 continue
             rest = self.width(self.largest_state) // size
-            if rest >= _WIDE_ROW or (rest >= _NARROW_ROW and self._is_common(axis)):
+            if rest >= _WIDE_ROW or (rest >= _NARROW_ROW and self._stands_alone(axis)):
                 self.sizes[axis] = size
                 continue
             # XLA may spread the first axis over devices, and a tile must not lie on two of them.
@@ -207,13 +207,17 @@ class Axes:
         """Returns the axes along which a product with weights is many products."""
         return set(self.of(product.outputs[0])) - self.mixed_by(product)
 
-    def _is_common(self, axis: Hashable) -> bool:
+    def _stands_alone(self, axis: Hashable) -> bool:
         """Returns whether nothing in the step joins the elements along an axis, or repeats them."""
         inputs = (labels for labels in map(self.of, self._loop.inputs) if any(labels))
         ops = (op for op in self._links if op not in self._totals)
-        return all(axis in labels for labels in inputs) and not any(
-            axis in self.mixed_by(op) for op in ops
-        )
+        repeats = axis not in self._before_time and any(axis not in labels for labels in inputs)
+        return not repeats and not any(axis in self.mixed_by(op) for op in ops)
+
+    @property
+    def _before_time(self) -> Labels:
+        """The axes that come before time in the caller's arrays."""
+        return self.of(self.largest_state)[: self._loop.batch_major]
 
     def _cut_into_tiles(self, axis: Hashable, size: int, shards: int, in_lanes: bool) -> None:
         """Picks the divisor of the axis that brings the widest value nearest to the usual row."""
@@ -240,6 +244,8 @@ class Axes:
 
         def is_row_axis(axis: Hashable) -> bool:
             own = graph.multiply_adds(op for op, labels in matrices.items() if axis in labels)
+            if not matrices and axis in self._before_time:  # groups come before time too
+                return axis in self.tiles
             return axis in self.tiles or own == 0 or 2 * own < graph.multiply_adds(matrices)
 
         rows = [axis for axis in self.sizes if is_row_axis(axis)]
@@ -260,8 +266,12 @@ class Axes:
             return False
         if total.name == "reduce_sum":
             return True
-        sides = (set(self.of_input(total, n)) - set(self.of_input(total, 1 - n)) for n in (0, 1))
-        is_matrix = all(side - {None} for side in sides) and not self._is_on_tiles(total)
+        summed, batch = total.params["dimension_numbers"]
+        free = (
+            [size for n, size in enumerate(factor.shape) if n not in (*summed[side], *batch[side])]
+            for side, factor in enumerate(total.inputs)
+        )
+        is_matrix = all(math.prod(sizes) != 1 for sizes in free) and not self._is_on_tiles(total)
         return is_matrix and self._summed_by(total) >= set(self.rows)
 
     def _may_stay_partial(self, op: Op) -> bool:

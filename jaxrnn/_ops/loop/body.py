@@ -49,9 +49,12 @@ class Loop:
     length: Any
     reverse: bool
     unroll: int
+    # A hint: how many axes of a step came before time until the caller transposed its arrays. A
+    # kernel that can work in that order lets XLA cancel the transposes.
+    batch_major: int = 0
 
     @classmethod
-    def of_scan(cls, params: dict[str, Any]) -> "Loop":
+    def of_scan(cls, params: dict[str, Any], batch_major: int = 0) -> "Loop":
         """Reads the parameters of JAX's primitive, and opens the `jit` calls in the step."""
         if "num_carry" in params:
             constants, states = params["num_consts"], params["num_carry"]
@@ -60,7 +63,7 @@ class Loop:
         body = graph.inlined(graph.read(params["jaxpr"]))
         ends, results = constants + states, body.outputs
         arguments = body.inputs[:constants], body.inputs[constants:ends], body.inputs[ends:]
-        options = params["length"], params["reverse"], params["unroll"]
+        options = params["length"], params["reverse"], params["unroll"], batch_major
         return cls(body.ops, *arguments, results[:states], results[states:], *options)
 
     @property

@@ -11,6 +11,7 @@ from jax.interpreters.ad import zeros_like_aval
 from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.body import Function, Loop
 
+_NEGLIGIBLE = 64
 _FEWEST_STEPS = 64  # since each chunk packs the weights again
 
 
@@ -19,8 +20,10 @@ def bounded(loop: Loop, held: int, most: int, build: Callable[[Loop], Function])
 
     `build` gives the faster form of a loop of any length, which keeps `held` numbers for each step.
     """
-    # With no outputs, even a copy of the inputs is too much.
-    if jax.export.is_symbolic_dim(loop.length) or (loop.outputs and not held):
+    # What is tiny beside the outputs is not worth the copying that chunks take. With no outputs,
+    # even a copy of the inputs is too much.
+    is_negligible = _NEGLIGIBLE * held < graph.elements(loop.outputs)
+    if jax.export.is_symbolic_dim(loop.length) or is_negligible:
         return None
     longest = max(_FEWEST_STEPS, most // max(held + graph.elements(loop.inputs + loop.states), 1))
     if loop.length < 2 * longest:

@@ -29,13 +29,15 @@ def bind(loop: Loop, choice: Choice, *operands: Any) -> list[jax.Array]:
     return loop_p.bind(*arrays, loop=loop, choice=choice)
 
 
-def _with_our_loops(function: Any, arrays: Any, choice: Choice, then: Any = None) -> Graph:
+def _with_our_loops(
+    function: Any, arrays: Any, choice: Choice, batch_major: int, then: Any = None
+) -> Graph:
     """Traces a transform of the plain scan, and replaces the scans that result by our loops."""
 
     def replaced(op: Op) -> Op:
         if op.primitive is not scan_p or op.equation.effects:  # a user's rule may have one
             return op
-        params = {"loop": Loop.of_scan(op.params), "choice": choice}
+        params = {"loop": Loop.of_scan(op.params, batch_major), "choice": choice}
         return op.replace(primitive=loop_p, params=params)
 
     traced = graph.traced(function, [Value(jax.typeof(array)) for array in arrays])
@@ -66,7 +68,7 @@ def _jvp(primals: Any, tangents: Any, *, loop: Loop, choice: Choice) -> tuple[li
         return results + linear(*arrays[count:])
 
     arrays = [*primals, *(tangents[n] for n in moving)]
-    both = _with_our_loops(linearised, arrays, choice, then=_saving_less)
+    both = _with_our_loops(linearised, arrays, choice, loop.batch_major, then=_saving_less)
     half, moved = len(loop.results), graph.descendants(both.ops, both.inputs[count:])
     nonzero = [v for v in both.outputs[half:] if v in moved and v.dtype != jax.dtypes.float0]
     found = dataclasses.replace(both, outputs=(*both.outputs[:half], *nonzero))(*arrays)
@@ -161,7 +163,9 @@ def _transpose(cotangents: Any, *operands: Any, loop: Loop, choice: Choice) -> l
         backwards, now = own.replace(reverse=not own.reverse), [fixed[v] for v in sequences]
         return jax.tree.leaves(backwards.scan(step, (zeros, last), (now, of_outputs)))
 
-    arrays = _with_our_loops(transposed, arguments, choice)(*arguments) if any(used) else []
+    arrays = []
+    if any(used):
+        arrays = _with_our_loops(transposed, arguments, choice, loop.batch_major)(*arguments)
     found = dict(zip(moving, arrays, strict=True))
     return [found.get(v) if v in unknown else None for v in loop.arguments]
 
@@ -172,7 +176,10 @@ def _batch(axis: Any, operands: Any, dims: Any, *, loop: Loop, choice: Choice) -
     if not moved:
         return loop_p.bind(*operands, loop=loop, choice=choice), result_dims
     mapped = jax.vmap(loop.as_scan, tuple(dims), result_dims, axis.name, axis.size, axis.spmd_name)
-    return _with_our_loops(mapped, operands, choice)(*operands), result_dims
+    # JAX makes the mapped axis the first of each step.
+    is_before_time = all(dim in (0, None) for dim in dims[len(dims) - len(loop.inputs) :])
+    batch_major = loop.batch_major + 1 if is_before_time else 0
+    return _with_our_loops(mapped, operands, choice, batch_major)(*operands), result_dims
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
