@@ -22,7 +22,7 @@ from jaxrnn._core.dispatch import report_work
 from jaxrnn._core.mesh import device_count
 from jaxrnn._core.stack import Results, Stack
 from jaxrnn._core.weights import variants
-from jaxrnn._ops.loop import fission, totals
+from jaxrnn._ops.loop import costs, fission, totals
 from jaxrnn._ops.loop.body import Loop, reason_for
 from jaxrnn._ops.loop.graph import Op
 from jaxrnn._ops.loop.planning import plan
@@ -69,9 +69,11 @@ class Cpu(SweepBackend):
         simpler = _in_terms_of_others(sweep) or partitioning.in_groups(context, sweep)
         return sweep.lower_as(simpler or functools.partial(_kernel, sweep), context, *operands)
 
-    def lower_loop(self, loop: Loop, platform: str | None, context: Any, *operands: Any) -> Any:
+    def lower_loop(
+        self, loop: Loop, choice: Choice, platform: str | None, context: Any, *operands: Any
+    ) -> Any:
         try:
-            return mlir.lower_fun(_faster_form(loop, device_count(context)), True)(
+            return mlir.lower_fun(_faster_form(loop, choice, device_count(context)), True)(
                 context, *operands
             )
         except Exception as error:  # a derivative, or a `vmap`, may need what the loop did not
@@ -85,11 +87,12 @@ class Cpu(SweepBackend):
 _as_scan = functools.partial(scans.run, unroll=1, hoists=False)
 
 
-def _faster_form(loop: Loop, devices: int) -> Callable[..., list[Any]]:
+def _faster_form(loop: Loop, choice: Choice, devices: int) -> Callable[..., list[Any]]:
     """Raises `Unfusable` if XLA's own loop is best."""
     if not (sums := totals.find(loop)).rest.loop.states:
         return functools.partial(sums.run, fission.in_jax)
-    sums, split, translation, _ = plan(loop, devices)
+    most_ratio = costs.HOPELESS_RATIO if choice.named else costs.most_ratio(loop)
+    sums, split, translation, _ = plan(loop, most_ratio, devices)
     kernel = functools.partial(general_kernel.run, translation, devices)
     return functools.partial(sums.run, functools.partial(split.around, kernel))
 
@@ -100,7 +103,7 @@ def why_no_kernel(op: Op) -> str | None:
         is_plain = not sweep.choice.named and _is_faster_in_jax(sweep, sweep.named(op.inputs)[0])
         return "one step of one row is faster in plain JAX" if is_plain else None
     try:
-        _faster_form(op.params["loop"], devices=1)
+        _faster_form(op.params["loop"], op.params["choice"], devices=1)
     except Exception as error:
         return reason_for(error)
     return None

@@ -49,7 +49,8 @@ def _call(translation: Translation, devices: int, steps: Any, *arrays: Any) -> l
     groups = [axes.sizes[axis] for axis in axes.groups]
     rows, shared = math.prod(axes.sizes[axis] for axis in axes.rows), (1,) * len(groups)
     numbers = jnp.asarray(np.array(translation.code.numbers, floats).reshape(*shared, 1, 1, -1))
-    multiply_adds = math.ceil(costs.in_kernel(translation) / costs.MULTIPLY_ADD) * steps
+    step_time = costs.in_kernel(translation) / graph.nominal(steps)
+    multiply_adds = math.ceil(step_time / costs.KERNEL_PRICES["multiply-add"]) * steps
     operands = [report_work(numbers, multiply_adds)]
     for buffer, array in zip(translation.operands, arrays, strict=True):
         operands.append(buffer.packed(axes, jnp.asarray(array).astype(buffer.dtype(floats))))

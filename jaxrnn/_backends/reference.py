@@ -64,7 +64,9 @@ class Reference(SweepBackend):
         whole = functools.partial(chunks.in_chunks, run, platform, sweep)
         return sweep.lower_as(whole, context, *operands)
 
-    def lower_loop(self, loop: Loop, platform: str | None, context: Any, *operands: Any) -> Any:
+    def lower_loop(
+        self, loop: Loop, choice: Choice, platform: str | None, context: Any, *operands: Any
+    ) -> Any:
         """Lowers a fused loop as a scan, with its large products moved out unless on a CPU.
 
         On a CPU, moving them out of XLA's loop loses as often as it gains.

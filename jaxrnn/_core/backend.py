@@ -131,7 +131,9 @@ class Backend(abc.ABC):
         """Lowers the primitive for one layer and direction over all steps (`_ops/sweep`)."""
         raise NotImplementedError
 
-    def lower_loop(self, loop: Any, platform: str | None, context: Any, *operands: Any) -> Any:
+    def lower_loop(
+        self, loop: Any, choice: "Choice", platform: str | None, context: Any, *operands: Any
+    ) -> Any:
         """Lowers the primitive for a scan that `fuse` has taken over (`_ops/loop`)."""
         raise NotImplementedError
 

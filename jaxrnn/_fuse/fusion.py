@@ -19,6 +19,7 @@ from jaxrnn._core.arguments import check_flag
 from jaxrnn._core.errors import UnsupportedError
 from jaxrnn._core.mesh import as_type
 from jaxrnn._core.sources import users_line
+from jaxrnn._fuse import mapping
 from jaxrnn._fuse.fingerprint import token
 from jaxrnn._fuse.recognition.relu import is_relu
 from jaxrnn._fuse.routes import Route, route
@@ -139,8 +140,8 @@ def _is_as_written(caller: Any) -> bool:
 
 def route_for(operands: Sequence[Any], params: dict[str, Any], batch_major: int = 0) -> Route:
     """Returns what is to run a scan with these operands and parameters."""
-    is_mapped = any(getattr(operand, "batch_dim", None) is not None for operand in operands)
-    key = is_mapped, batch_major, *(item for item in params.items() if item[0] != "jaxpr")
+    copies = tuple(map(mapping.copies_of, operands))
+    key = copies, batch_major, *(item for item in params.items() if item[0] != "jaxpr")
     own = _routes.setdefault(params["jaxpr"], {})
     if key not in own:
         try:
@@ -148,7 +149,7 @@ def route_for(operands: Sequence[Any], params: dict[str, Any], batch_major: int 
             # A reason names lines, so `explain` takes none from another step that is alike.
             alike = own if settings.notes.value else _routes.setdefault(token(params["jaxpr"]), {})
             if key not in alike:
-                alike[key] = _traced(loop, route(loop, is_mapped), operands)
+                alike[key] = _traced(loop, route(loop, mapping.of(loop, copies)), operands)
             own[key] = alike[key]
         except UnsupportedError:  # from a back end that the user has named
             raise

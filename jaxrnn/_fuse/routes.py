@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -12,12 +13,15 @@ import numpy as np
 from jaxrnn._choice import settings
 from jaxrnn._choice.choose import Explanation, choose
 from jaxrnn._core.backend import Case
+from jaxrnn._fuse import networks
+from jaxrnn._fuse.mapping import UNMAPPED, Mapping
 from jaxrnn._fuse.recognition import recurrence
 from jaxrnn._fuse.recognition.call import NetworkCall
 from jaxrnn._fuse.recognition.polynomial import Mismatch
 from jaxrnn._ops.loop import (
     chunks,
     complex_numbers,
+    costs,
     fission,
     graph,
     normalising,
@@ -25,7 +29,7 @@ from jaxrnn._ops.loop import (
     recomputation,
 )
 from jaxrnn._ops.loop.body import Function, Loop, Part, Unfusable
-from jaxrnn._ops.loop.planning import is_tiny, plan
+from jaxrnn._ops.loop.planning import plan
 from jaxrnn._ops.sweep.chunks import ON_A_CPU, ON_A_GPU
 
 
@@ -39,11 +43,8 @@ class Route(NamedTuple):
     held: int = 0  # how many more numbers than the scan it may keep for each step
 
 
-def route(loop: Loop, is_mapped: bool = False) -> Route:
-    """Raises `Unfusable` for a scan that is best left as it is.
-
-    A loop that `is_mapped` is about to get more rows from `vmap`, so it is larger than it looks.
-    """
+def route(loop: Loop, mapping: Mapping = UNMAPPED) -> Route:
+    """Returns what is to run a loop, or raises `Unfusable` if it is best left as it is."""
     ops = loop.opened.ops
     if op := next((op for op in ops if op.equation.effects or op.name == "rng_uniform"), None):
         raise Unfusable(f"{op} has a side effect, or communicates, at every step")
@@ -55,10 +56,10 @@ def route(loop: Loop, is_mapped: bool = False) -> Route:
     normal = normalising.normalised(loop, settings.requested_name(None, "network"))
     if _only_adds_up(normal):
         raise Unfusable("no step depends on an earlier one")
-    if _is_too_small(normal) and not is_mapped:
+    if _is_too_small(normal, mapping):
         raise Unfusable("its step is so small that XLA compiles the whole loop to one kernel")
     try:
-        found = fastest(normal)
+        found = fastest(normal, mapping)
     except Unfusable as reason:
         if not recomputation.pays(normal):
             raise
@@ -67,7 +68,7 @@ def route(loop: Loop, is_mapped: bool = False) -> Route:
         )
 
     def build(part: Loop) -> Function:
-        return fastest(part).run if found.kind == "network" else _general_runner(part)
+        return fastest(part, mapping).run if found.kind == "network" else _general_runner(part)
 
     most = 2 * ON_A_CPU if _choice().platform == "cpu" else ON_A_GPU
     found = found._replace(run=chunks.bounded(normal, found.held, most, build) or found.run)
@@ -80,24 +81,28 @@ def _recomputing(found: Route, loop: Loop, build: Callable[[Loop], Function]) ->
     return found._replace(run=run, reason=reason)
 
 
-def fastest(loop: Loop) -> Route:
+def fastest(loop: Loop, mapping: Mapping) -> Route:
     """Splits the loop around its first standard cell, or else gives it to the general kernel."""
     reasons = []
     for states in loop.cells:
         try:
             call = NetworkCall(loop, recurrence.read(loop, states), _choice().platform)
-            return _as_network(call, call.split())
+            if _weighs_costs():
+                networks.check_speed(call, mapping)
+            return _as_network(call, call.split(), mapping)
+        except networks.Slower as reason:
+            return _on_general_kernel(loop, str(reason), mapping)
         except Mismatch as reason:
             reasons.append(str(reason))
     cycles = set().union(*loop.cycles.values())
     calls = (op for op in loop.ops if graph.is_call(op) and not cycles.isdisjoint(op.outputs))
     reasons += [f"{op} has a derivative rule of its own" for op in itertools.islice(calls, 1)]
     reasons.append("its state passes through no matrix product")
-    return _on_general_kernel(loop, f"it is no standard cell: {reasons[0]}")
+    return _on_general_kernel(loop, f"it is no standard cell: {reasons[0]}", mapping)
 
 
-def _as_network(call: NetworkCall, split: fission.Split) -> Route:
-    before, after = _beside(split.before.loop), _beside(split.after.loop)
+def _as_network(call: NetworkCall, split: fission.Split, mapping: Mapping) -> Route:
+    before, after = _beside(split.before.loop, mapping), _beside(split.after.loop, mapping)
     runners = lambda _, arrays: before.run(*arrays), call, lambda _, arrays: after.run(*arrays)
     cells = *before.cells, call.recurrence.formula.network.__name__, *after.cells
     runs = [(cell, len(list(run))) for cell, run in itertools.groupby(cells)]
@@ -106,11 +111,11 @@ def _as_network(call: NetworkCall, split: fission.Split) -> Route:
     return Route("network", reason, lambda *arrays: split.run(runners, arrays), cells, split.held)
 
 
-def _beside(loop: Loop) -> Route:
-    """Takes what runs before or after a network, which may hold further cells."""
+def _beside(loop: Loop, mapping: Mapping) -> Route:
+    """Returns the route for what runs before or after a network, which may hold further cells."""
     if loop.cells:
         with contextlib.suppress(Unfusable):
-            return fastest(loop)
+            return fastest(loop, mapping)
     if normalising.unshared(loop):  # only our primitive keeps those steps apart for a gradient
         return Route("scan", "", functools.partial(primitive.bind, loop, _choice().choice))
     return Route("scan", "", lambda *arrays: fission.in_jax(Part(loop), [*arrays], _run_cycle))
@@ -119,17 +124,21 @@ def _beside(loop: Loop) -> Route:
 def _run_cycle(part: Part, operands: list[Any]) -> list[Any]:
     """Runs a small recurrence beside a network, such as a moving average."""
     with contextlib.suppress(Unfusable):
-        if not _is_too_small(part.loop):
-            return _on_general_kernel(part.loop, "").run(*operands)
+        if not _is_too_small(part.loop, UNMAPPED):
+            return _on_general_kernel(part.loop, "", UNMAPPED).run(*operands)
     return part.as_scan(operands)
 
 
-def _on_general_kernel(loop: Loop, reason: str) -> Route:
+def _on_general_kernel(loop: Loop, reason: str, mapping: Mapping) -> Route:
+    """Returns the route of the loop primitive, or raises `Unfusable` if the kernel cannot gain."""
     chosen = _choice()
     if chosen.platform == "cpu" and chosen.implementation != "cpu":
         raise Unfusable(f"the general kernel is not in use: {chosen.passed_over['cpu']}")
     real, _ = complex_numbers.in_real_numbers(loop)
-    held = plan(real).split.held  # what the kernel could run is a cell, also on a GPU
+    most_ratio = (
+        costs.HOPELESS_RATIO if mapping.size == 1 and chosen.platform == "cpu" else math.inf
+    )
+    held = plan(real, most_ratio).split.held  # what the kernel could run is a cell, also on a GPU
     found = Route("loop", reason, _general_runner(loop), (), held)
     unrolled = f"{reason}. It is unrolled, with only the recurrent products left in it"
     return found if chosen.platform == "cpu" else found._replace(kind="scan", reason=unrolled)
@@ -149,8 +158,13 @@ def _only_adds_up(loop: Loop) -> bool:
     return is_total and state_dependent.isdisjoint(loop.outputs)
 
 
-def _is_too_small(loop: Loop) -> bool:
-    return _choice().platform == "cpu" and not _choice().choice.named and is_tiny(loop)
+def _is_too_small(loop: Loop, mapping: Mapping) -> bool:
+    return _weighs_costs() and costs.is_tiny(loop, mapping.size)
+
+
+def _weighs_costs() -> bool:
+    """Returns whether the estimates of time apply: on a CPU, unless the user names a back end."""
+    return _choice().platform == "cpu" and not _choice().choice.named
 
 
 def _choice() -> Explanation:

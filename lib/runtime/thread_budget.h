@@ -53,6 +53,11 @@ class ThreadBudget {
   static constexpr Duration kTimeForVerdict = std::chrono::milliseconds(25);  // for each thread
   static constexpr Duration kShortestPause = std::chrono::milliseconds(50);
   static constexpr Duration kLongestPause = std::chrono::milliseconds(800);
+  // On a quiet machine too, the system may leave two threads on one processor for a verdict or two.
+  // Unless more than that is lost, the first reduction therefore takes this many in a row. With one
+  // verdict, `benchmarks.fuse` on two quiet cores lost a thread about once a second.
+  static constexpr int kVerdictsForMildLoss = 4;
+  static constexpr double kMildShare = 0.45;
   // Two threads that share two processors with a third get at most three quarters of their time.
   static constexpr double kLeastShare = 0.8;
   static constexpr int64_t kUnlimited = 1 << 20;
@@ -73,6 +78,7 @@ class ThreadBudget {
 
   std::mutex mutex_;  // held to change the limit, and never waited for
   Duration next_pause_ = kShortestPause;
+  int bad_verdicts_ = 0;  // in a row
 };
 
 // Returns the budget that all teams share.

@@ -114,6 +114,10 @@ def test_a_quiet_machine_keeps_every_thread(processors, probe):
     assert set(probe("history", processors, *[100, 0.95 * processors, 3, 0] * 20)) == {processors}
 
 
+def test_two_threads_that_share_a_processor_for_a_moment_both_stay(probe):
+    assert set(probe("history", 2, *[200, 2, 40, 1] * 10)) == {2}
+
+
 @pytest.mark.parametrize(
     ("processors", "free", "settled"), [(64, 2, 2), (64, 24, 24), (2, 0.5, 1), (2, 1.4, 1)]
 )
@@ -121,8 +125,8 @@ def test_a_team_shrinks_to_the_free_processors_and_grows_back(processors, free, 
     crowded, quiet = np.split(
         probe("history", processors, 10_000, free, 1500, processors), [10_000]
     )
-    assert crowded[30] == crowded.min() == settled
-    assert crowded[30:].max() == 2 * settled  # it keeps trying for more, but only a little more
+    assert crowded[120] == crowded.min() == settled
+    assert crowded[120:].max() == 2 * settled  # it keeps trying for more, but only a little more
     assert 0 < np.mean(crowded[2000:] > settled) < 0.05
     assert set(quiet[1000:]) == {processors}
 

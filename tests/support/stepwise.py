@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrnn._fuse import routes
+from jaxrnn._fuse.mapping import UNMAPPED
 from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.body import Unfusable
 from jaxrnn._ops.loop.normalising import normalised
@@ -16,7 +17,7 @@ from jaxrnn._ops.loop.normalising import normalised
 def network_route(loop):
     """Returns what `fuse` makes of a loop of any size, or None if that has no network in it."""
     try:
-        route = routes.fastest(normalised(loop))
+        route = routes.fastest(normalised(loop), UNMAPPED)
     except Unfusable:
         return None
     return route if route.kind == "network" else None

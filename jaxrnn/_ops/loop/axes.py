@@ -266,12 +266,7 @@ class Axes:
             return False
         if total.name == "reduce_sum":
             return True
-        summed, batch = total.params["dimension_numbers"]
-        free = (
-            [size for n, size in enumerate(factor.shape) if n not in (*summed[side], *batch[side])]
-            for side, factor in enumerate(total.inputs)
-        )
-        is_matrix = all(math.prod(sizes) != 1 for sizes in free) and not self._is_on_tiles(total)
+        is_matrix = min(graph.free_sizes(total)) > 1 and not self._is_on_tiles(total)
         return is_matrix and self._summed_by(total) >= set(self.rows)
 
     def _may_stay_partial(self, op: Op) -> bool:

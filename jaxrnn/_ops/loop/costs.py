@@ -1,19 +1,225 @@
-"""Estimates how long XLA and the general kernel take for one step of a loop, in nanoseconds."""
+"""Estimates how long XLA and the general kernel take for a loop, in nanoseconds.
 
+Each estimate counts a few kinds of work, and multiplies each count by a price. The prices were fitted
+to the loops of `benchmarks/sweep.py` by `python -m benchmarks.prices`, on two cores of AMD's Zen 3
+with JAX 0.12.2. They only have to tell which of the two is faster, and are often off by a third.
+"""
+
+import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 
-from jaxrnn._ops.loop import graph
+import jax
+
+from jaxrnn._ops.loop import addresses, graph, operations
+from jaxrnn._ops.loop.assembler import Instruction
+from jaxrnn._ops.loop.body import Loop
 from jaxrnn._ops.loop.graph import Op
+from jaxrnn._ops.loop.operations import Category
+from jaxrnn._ops.loop.program import LINE_REDUCTIONS, PRODUCTS, Stage
 from jaxrnn._ops.loop.translation import Translation
 
-MULTIPLY_ADD = 0.025
+Work = collections.defaultdict[str, float]
+
+XLA_PRICES = {
+    "buffer": 1500.0,
+    "costly number": 0.074,
+    "matrix product": 630.0,
+    "multiply-add": 0.016,
+    "number": 0.045,
+    "number of a product": 0.19,
+    "number of a state": 0.23,
+    "number read": 0.0,
+    "number written": 1.9,
+    "operation": 3.4,
+    "scalar sum": 0.49,
+    "summed from memory": 0.13,
+    "summed number": 0.038,
+    # The fit cannot tell this from a matrix product. It is what a small step takes on JAX 0.10.
+    "step of several kernels": 300.0,
+}
+KERNEL_PRICES = {
+    "buffer": 1500.0,
+    "costly vector": 3.2,
+    "gathered number": 0.18,
+    "group": 830.0,
+    "instruction": 12.0,
+    "line": 0.12,
+    "multiply-add": 0.021,
+    "number of a state": 0.1,
+    "number read": 0.09,
+    "number written": 0.58,
+    "ragged line": 2.6,
+    "row of a product": 10.0,
+    "serial product": 55.0,
+    "summed line": 1.5,
+    "vector": 0.42,
+    "weight": 0.064,
+    "weight of a derivative": 1.7,
+    # The fit gives a third of this, which is too little for the sweep's two steps of a huge state.
+    "number of a large state": 0.8,
+}
+# A loop stays fused for as long as the kernel is not this many times slower than XLA. Its derivative
+# may gain more than it does, so each lowering makes its own choice, by `most_ratio`.
+HOPELESS_RATIO = 4.0
+
+_VECTOR = 8  # float32 numbers in an AVX2 vector
+_FEWEST_ROWS = 4  # a product of fewer rows takes as long, since it waits for its weights
+_LARGE_SUM = 4096  # numbers, from which XLA calls a library for a sum
+_CACHED = 1 << 20  # numbers, beyond which a new array's pages must come from the system
+_WORK_FOR_THREADS = 1 << 20  # numbers, from which the kernel uses a second thread
+_COSTLY = {"logistic", "tanh", "exp", "expm1", "log", "log1p", "erf", "erfc", "sin", "cos", "pow"}
+_COSTLY |= {"atan2", "div", "sqrt", "rsqrt", "integer_div"}
 
 
-def in_xla(ops: Iterable[Op]) -> float:
-    return 1e30
+def priced(work: Mapping[str, float], prices: Mapping[str, float]) -> float:
+    return sum(count * prices[name] for name, count in work.items())
+
+
+def in_xla(loop: Loop, ops: Sequence[Op]) -> float:
+    """Returns XLA's time for some of a loop's operations, at all steps."""
+    return priced(work_in_xla(loop, ops), XLA_PRICES)
 
 
 def in_kernel(translation: Translation) -> float:
-    rows = math.prod(map(graph.nominal, translation.axes.sizes.values()))
-    return rows * sum(5 + e.depth * (2 + e.count / 16) for s, e in translation.program.code)
+    """Returns the kernel's time for a whole call."""
+    return priced(work_in_kernel(translation), KERNEL_PRICES)
+
+
+def most_ratio(loop: Loop) -> float:
+    """Returns the largest estimated ratio of the kernel's time to XLA's at which the kernel runs.
+
+    The estimate for XLA is least reliable where it makes one kernel, so that takes a wider margin.
+    """
+    return 0.7 if is_one_kernel(loop) else 1.0
+
+
+def is_tiny(loop: Loop, copies: int = 1) -> bool:
+    """Returns whether `copies` of a step touch under a kilobyte together.
+
+    Every JAX compiles such a loop to one kernel, which nothing of ours can beat.
+    """
+    products = [op for op in loop.opened.ops if op.name == "dot_general"]
+    touched = [*loop.arguments, *loop.results, *loop.results]
+    touched += [value for op in products for value in op.inputs + op.outputs]
+    return copies * sum(graph.elements([value]) * value.dtype.itemsize for value in touched) < 1024
+
+
+def is_one_kernel(loop: Loop) -> bool:
+    """Returns whether XLA compiles a whole loop to one kernel, which has no overhead at each step.
+
+    From JAX 0.12 on, it does so for any loop that calls no library, however large its arrays are.
+    """
+    has_no_calls = not any(map(_calls_library, loop.opened.varying_ops))
+    return is_tiny(loop) or (jax.__version_info__ >= (0, 12) and has_no_calls)
+
+
+def _is_matrix_product(op: Op) -> bool:
+    """Returns whether XLA calls its matrix library for an operation. It inlines tiny products."""
+    if op.name != "dot_general":
+        return False
+    least, middle, most = sorted([graph.depth(op), *graph.free_sizes(op)])
+    return least > 1 and middle > 3 and most >= 8
+
+
+def _calls_library(op: Op) -> bool:
+    is_large_sum = op.name == "reduce_sum" and graph.elements(op.inputs) >= _LARGE_SUM
+    return is_large_sum or _is_matrix_product(op)
+
+
+def work_in_xla(loop: Loop, ops: Sequence[Op]) -> Work:
+    """Counts the work of XLA's loop over these operations."""
+    step: Work = collections.defaultdict(float)
+    moves = (Category.IDENTITY, Category.REARRANGEMENT)
+    ops = [op for op in ops if operations.of(op).category not in moves]
+    step["operation"] += len(ops)
+    step["step of several kernels"] += not is_one_kernel(loop)
+    for op in ops:
+        largest = max(op.inputs + op.outputs, key=lambda value: graph.elements([value]))
+        size, shape = graph.elements([largest]), list(map(graph.nominal, largest.shape))
+        line = shape[addresses.innermost_axis(shape) or 0] if shape else 1
+        if _is_matrix_product(op):
+            step["matrix product"] += 1
+            step["multiply-add"] += graph.multiply_adds([op])
+            step["number of a product"] += graph.elements(op.inputs + op.outputs)
+        elif op.name == "dot_general" or operations.of(op).category is Category.REDUCTION:
+            kind = (
+                "scalar sum"
+                if line < _VECTOR
+                else "summed number"
+                if size < _CACHED
+                else "summed from memory"
+            )
+            step[kind] += max(size, graph.multiply_adds([op]))
+        elif operations.of(op).category is Category.ELEMENTWISE:
+            step["costly number" if op.name in _COSTLY else "number"] += size
+        else:  # indexing
+            step["summed number"] += graph.elements(
+                op.outputs if op.name == "gather" else op.inputs[1:]
+            )
+    step["number read"] += graph.elements(loop.inputs)
+    step["number written"] += graph.elements(loop.outputs)
+    step["number of a state"] += graph.elements(loop.states)
+    steps = graph.nominal(loop.length)
+    work = collections.defaultdict(float, {name: steps * count for name, count in step.items()})
+    work["buffer"] += len(loop.arguments + loop.results)
+    return work
+
+
+def work_in_kernel(translation: Translation) -> Work:
+    """Counts the work of one call of the kernel, as the time of one thread."""
+    axes, steps = translation.axes, graph.nominal(translation.loop.length)
+    groups, rows = (
+        math.prod(graph.nominal(axes.sizes[a]) for a in kind) for kind in (axes.groups, axes.rows)
+    )
+    width = translation.dtype.itemsize / 4
+    work: Work = collections.defaultdict(float)
+    for stage, instruction in translation.program.code:
+        times = groups * (1 if stage in (Stage.OPENING, Stage.CLOSING) else steps)
+        if instruction.code in PRODUCTS:
+            weights = width * instruction.depth * math.ceil(instruction.count / _VECTOR) * _VECTOR
+            work["multiply-add"] += (
+                times * weights * (max(rows, _FEWEST_ROWS) if stage == Stage.STEP else rows)
+            )
+            work["row of a product"] += times * rows
+            work["serial product"] += times * (stage == Stage.STEP)
+            work["weight" if instruction.code == "product" else "weight of a derivative"] += (
+                groups * weights
+            )
+        else:
+            work["instruction"] += times * math.ceil(rows / _VECTOR)
+            for name, count in _work_in_row(instruction, width).items():
+                work[name] += times * rows * count
+    numbers = _VECTOR * (work["vector"] + work["costly vector"]) + work["multiply-add"] / 4
+    if groups * rows > 1 and numbers > _WORK_FOR_THREADS:
+        work.update({name: count / 2 for name, count in work.items() if "weight" not in name})
+
+    for buffer in (*translation.operands, *translation.results):
+        has_rows = buffer.has_rows and (
+            buffer in translation.results or set(buffer.labels) & set(axes.rows)
+        )
+        size = width * groups * (rows if has_rows else 1) * graph.nominal(buffer.width)
+        if buffer.has_time:
+            work["number read" if buffer in translation.operands else "number written"] += (
+                steps * size
+            )
+        elif has_rows or buffer.value in translation.loop.states:
+            work["number of a state" if size < _CACHED else "number of a large state"] += size
+    work["buffer"] += len(translation.operands) + len(translation.results)
+    work["group"] += groups * any(each.code in PRODUCTS for _, each in translation.program.code)
+    return work
+
+
+def _work_in_row(instruction: Instruction, width: float) -> dict[str, float]:
+    """Counts what an instruction other than a matrix product does in one row."""
+    code, count, places, lines = instruction
+    vectors = lines * math.ceil(width * count / _VECTOR)
+    if code == "copy" and places[1].stride not in (0, 1):
+        is_by_squares = places[1].line_stride == 1 and min(count, lines) >= _VECTOR
+        return {"vector": 3 * vectors} if is_by_squares else {"gathered number": lines * count}
+    if code == "argmax":
+        return {"summed line": lines, "gathered number": lines * count}
+    line = (
+        "summed line" if code in LINE_REDUCTIONS else "ragged line" if count % _VECTOR else "line"
+    )
+    return {"costly vector" if code in _COSTLY else "vector": vectors, line: lines}

@@ -191,6 +191,19 @@ def depth(product: Op) -> int:
     return math.prod(nominal(product.inputs[0].shape[n]) for n in summed)
 
 
+def free_sizes(product: Op) -> list[int]:
+    """Returns how many rows and how many columns each matrix of a `dot_general`'s result has."""
+    summed, batch = product.params["dimension_numbers"]
+    return [
+        math.prod(
+            nominal(size)
+            for n, size in enumerate(factor.shape)
+            if n not in (*summed[side], *batch[side])
+        )
+        for side, factor in enumerate(product.inputs)
+    ]
+
+
 def multiply_adds(ops: Iterable[Op]) -> int:
     """Returns the work of the matrix products among some operations."""
     return sum(elements(op.outputs) * depth(op) for op in ops if op.name == "dot_general")

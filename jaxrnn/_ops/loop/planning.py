@@ -24,30 +24,38 @@ class Plan(NamedTuple):
     time_ratio: float  # the kernel's estimated time over XLA's, for the operations that it takes
 
 
-def plan(loop: Loop, devices: int = 1) -> Plan:
-    """Returns the fastest way to run a loop on the kernel, or raises `Unfusable` if XLA is best."""
+def plan(loop: Loop, most_ratio: float, devices: int = 1) -> Plan:
+    """Returns the fastest way to run a loop on the kernel.
+
+    Raises `Unfusable` if there is none, or if it takes over `most_ratio` times as long as XLA.
+    """
     sums = totals.find(loop)
     if not sums.rest.loop.states:
         raise Unfusable("no step depends on an earlier one")
     whole = Part(_with_simple_indexing(sums.rest.loop), sums.rest.terms)
     plans, reasons = [], []
-    for in_lanes in (False, True)[: 1 + _has_short_lines(whole.loop)]:
+    for in_lanes in _layouts(whole.loop):
         try:
             plans.append(_plan_in_layout(sums, whole, in_lanes, devices))
         except Unfusable as reason:
             reasons.append(reason)
     if not plans:
         raise reasons[0]
-    return min(plans, key=lambda each: each.time_ratio)
+    best = min(plans, key=lambda each: each.time_ratio)
+    if best.time_ratio > most_ratio:
+        raise Unfusable(_why_slow(best.translation))
+    return best
 
 
-def _has_short_lines(loop: Loop) -> bool:
+def _layouts(loop: Loop) -> list[bool]:
+    """Returns the values of `in_lanes` that are worth a try."""
     states = (state for group in main_groups(loop) for state in group)
     shape = list(map(graph.nominal, max(states, key=lambda state: graph.elements([state])).shape))
     axis = addresses.innermost_axis(shape)
     has_products = any(op.name == "dot_general" for op in loop.varying_ops)
     is_vector = sum(size > 1 for size in shape) == 1  # whose products may still be one for each row
-    return axis is not None and (has_products if is_vector else shape[axis] <= _SHORT_AXIS)
+    is_short = axis is not None and (has_products if is_vector else shape[axis] <= _SHORT_AXIS)
+    return [False, True] if is_short else [False]
 
 
 def _between_main_states(loop: Loop) -> set[Value]:
@@ -94,10 +102,8 @@ def _plan_in_layout(sums: totals.Totals, whole: Part, in_lanes: bool, devices: i
     translation = Translation(split.core, axes)
     # Indexing is charged to XLA as it was written.
     taken = {op.origin for op in core.varying_ops}
-    in_xla = costs.in_xla([op for op in original.varying_ops if op.origin in taken])
-    if (ratio := costs.in_kernel(translation) / in_xla) > 1:
-        raise Unfusable(_why_slow(core, axes, translation))
-    return Plan(sums, split, translation, ratio)
+    in_xla = costs.in_xla(core, [op for op in original.varying_ops if op.origin in taken])
+    return Plan(sums, split, translation, costs.in_kernel(translation) / in_xla)
 
 
 def _runs_outside(op: Op, is_serial: bool) -> bool:
@@ -183,7 +189,9 @@ def _meeting_of_rows(core: Loop, axes: Axes) -> str | None:
     return None
 
 
-def _why_slow(core: Loop, axes: Axes, translation: Translation) -> str:
+def _why_slow(translation: Translation) -> str:
+    """Names what makes a program slow, if one thing does."""
+    core, axes = translation.loop, translation.axes
     if reason := _meeting_of_rows(core, axes):
         return reason
     op, pieces = max(translation.pieces.items(), key=lambda item: item[1], default=(None, 0))
@@ -193,11 +201,3 @@ def _why_slow(core: Loop, axes: Axes, translation: Translation) -> str:
         return f"the kernel would do {op} in {pieces:,} pieces for each row, so XLA is faster"
     state = axes.largest_state.aval.str_short()
     return f"XLA is about as fast as the kernel at {core.length} such steps of a {state} state"
-
-
-def is_tiny(loop: Loop) -> bool:
-    """Returns whether a step touches under a kilobyte. XLA then makes the whole loop one kernel."""
-    products = [op for op in loop.opened.ops if op.name == "dot_general"]
-    touched = [*loop.arguments, *loop.results, *loop.results]
-    touched += [value for op in products for value in op.inputs + op.outputs]
-    return sum(graph.elements([value]) * value.dtype.itemsize for value in touched) < 1024

@@ -236,7 +236,9 @@ def _partial_eval_in_checkpoint(policy: Any, is_unknown: Any, is_staged: Any, eq
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, loop: Loop, choice: Choice) -> Any:
-    return choice.backend_for(platform, context).lower_loop(loop, platform, context, *operands)
+    return choice.backend_for(platform, context).lower_loop(
+        loop, choice, platform, context, *operands
+    )
 
 
 def _with_its_types(rule: Callable[..., Any]) -> Callable[..., Any]:
