@@ -63,6 +63,36 @@ def _gated(size: Size) -> Model:
     return from_step(step, shapes, [size.hidden], size._replace(inputs=size.hidden))
 
 
+def _read_out(size: Size) -> Model:
+    """A linear recurrence that reads two arrays as large as its state, and gives only a sum."""
+    steps, batch, _, hidden = size
+
+    def step(h: jax.Array, now: Any) -> Any:
+        decay, drive, weights = now
+        h = decay * h + drive
+        return h, h @ weights
+
+    def apply(_: None, x: Any) -> jax.Array:
+        return lax.scan(step, jnp.zeros((batch, hidden), x[0].dtype), x)[1]
+
+    decay, drive = normal(2, steps, batch, hidden)
+    return Model(apply, None, (jax.nn.sigmoid(decay), drive, normal(steps, hidden)))
+
+
+def _diffusion(size: Size) -> Model:
+    """A stencil of a few cheap operations, which XLA does in one pass."""
+    steps, batch, _, hidden = size
+
+    def apply(rate: jax.Array, first: jax.Array) -> jax.Array:
+        def step(h: jax.Array, _: None) -> Any:
+            h += rate * (jnp.roll(h, 1, -1) + jnp.roll(h, -1, -1) - 2 * h)
+            return h, h
+
+        return lax.scan(step, first, length=steps)[1]
+
+    return Model(apply, jnp.float32(0.1), normal(batch, hidden))
+
+
 def _ensemble(size: Size) -> Model:
     """Each row is a network with weights of its own."""
 
@@ -113,6 +143,8 @@ KINDS = {
     "lstm": Kind(standard.plain_lstm, matrices=4, vectors=10),
     "custom": Kind(custom.linen_mgu, matrices=2, vectors=6),
     "gated": Kind(_gated, matrices=0, vectors=3),
+    "read-out": Kind(_read_out, matrices=0, vectors=3),
+    "diffusion": Kind(_diffusion, matrices=0, vectors=3),
     "ensemble": Kind(_ensemble, matrices=0, vectors=3, squares=1),
     "matrix": Kind(_matrix_state, matrices=0, vectors=4, squares=2),
     "sampling": Kind(_sampler, matrices=1, vectors=4, draws=_TOKENS),

@@ -3,6 +3,8 @@
 The limits here lie where the two cross in `benchmarks/sweep.py`, on two cores of AMD's Zen 3.
 """
 
+import jax
+
 from jaxrnn._fuse.mapping import Mapping
 from jaxrnn._fuse.recognition.call import NetworkCall
 from jaxrnn._ops.loop import graph
@@ -14,8 +16,9 @@ _ROWS_FOR_A_STEP = 12
 # Each member of an ensemble costs a network as much at every step as this many multiply-adds cost
 # XLA, and as much again as this many steps for its preparation.
 _WEIGHTS_FOR_A_MEMBER, _STEPS_FOR_A_MEMBER = 256, 32
-# Joining each gate's own matrix into one pays only if the weights are few, or are then much used.
-_FEW_WEIGHTS, _STEPS_FOR_JOINING = 1 << 22, 64
+# Joining each gate's own matrix into one pays only if the matrix is then used often enough. This
+# gives the steps that it takes, by the number of weights. The largest copies wait for new pages.
+_STEPS_FOR_JOINING = {1 << 15: 8, 1 << 22: 64}
 
 
 class Slower(Exception):
@@ -24,9 +27,12 @@ class Slower(Exception):
 
 def check_speed(call: NetworkCall, mapping: Mapping) -> None:
     """Raises `Slower` if the general kernel or XLA is likely to beat the network."""
-    products, steps = call.recurrence.products, graph.nominal(call.loop.length)
+    state = call.recurrence.formula.states[0].value
+    if any(map(jax.export.is_symbolic_dim, (call.loop.length, *state.shape))):
+        return
+    products, steps = call.recurrence.products, call.loop.length
     hidden, gates = graph.depth(products[0]), len(call.recurrence.formula.from_x)
-    rows = graph.elements([call.recurrence.formula.states[0].value]) // hidden
+    rows = graph.elements([state]) // hidden
     weights, name = gates * hidden * hidden, call.recurrence.formula.network.__name__
     if mapping.has_own_weights:
         is_narrow = rows * weights * steps < _WEIGHTS_FOR_A_MEMBER * (steps + _STEPS_FOR_A_MEMBER)
@@ -35,5 +41,6 @@ def check_speed(call: NetworkCall, mapping: Mapping) -> None:
     if is_narrow:
         raise Slower(f"it is a {name} of only {hidden} units, and a network pays for each row")
     uses = steps * max(rows * mapping.size // 8, 1)
-    if len(products) > 1 and weights > _FEW_WEIGHTS and uses < _STEPS_FOR_JOINING:
+    is_brief = any(weights > size and uses < least for size, least in _STEPS_FOR_JOINING.items())
+    if len(products) > 1 and is_brief:
         raise Slower(f"it is a {name} of too few steps to repay the joining of its matrices")

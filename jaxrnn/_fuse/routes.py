@@ -138,7 +138,9 @@ def _on_general_kernel(loop: Loop, reason: str, mapping: Mapping) -> Route:
     most_ratio = (
         costs.HOPELESS_RATIO if mapping.size == 1 and chosen.platform == "cpu" else math.inf
     )
-    held = plan(real, most_ratio).split.held  # what the kernel could run is a cell, also on a GPU
+    planned = plan(real, most_ratio)  # what the kernel could run is a cell, also on a GPU
+    stays_with_xla = most_ratio < math.inf and planned.time_ratio > costs.most_ratio(real)
+    held = 0 if stays_with_xla and _weighs_costs() else planned.split.held
     found = Route("loop", reason, _general_runner(loop), (), held)
     unrolled = f"{reason}. It is unrolled, with only the recurrent products left in it"
     return found if chosen.platform == "cpu" else found._replace(kind="scan", reason=unrolled)

@@ -39,7 +39,8 @@ SINE = scanning(lambda h, x: jnp.sin(h @ U[: len(h.T), : len(h.T)] + x))
     [
         (SINE, (6, 4, 20), "loop"),
         (jax.vmap(SINE), (3, 6, 4, 20), "loop"),
-        (jax.vmap(SINE), (900, 6, 4, 8), "scan"),
+        (jax.vmap(SINE), (900, 6, 4, 8), "loop"),
+        (jax.vmap(scanning(lambda h, x: jnp.sin(h @ x))), (2, 6, 200, 200), "scan"),
         (lambda x: GRU.step(x), (64, 20), "cpu"),
         (lambda x: GRU.step(x), (1, 20), "reference"),
     ],
@@ -94,14 +95,13 @@ def test_it_lists_a_recurrence_within_a_fused_one():
 
 
 OBSTACLES = {
-    "takes the state apart": (
-        lambda h, x: h * jnp.exp(-x * x) + x * h.sum(-1, keepdims=True),
-        (8, 640, 4),
-        r"float32\[8,640,4\] state as 5,120 separate rows of 4",
+    "a wide state": (lambda h, x: jax.nn.softmax(h + x), (2, 1 << 20), "numbers in each row"),
+    "a tiny step": (lambda h, x: jnp.sin(h[::-1] + x) * jnp.cos(h), (2, 1), "so small"),
+    "two changing factors": (
+        lambda h, x: jnp.sin(h @ x),
+        (200, 200),
+        "both of whose factors change",
     ),
-    "a wide state": (lambda h, x: jnp.sin(h + x), (2, 1 << 20), "numbers in each row"),
-    "pieces": (lambda h, x: jnp.sin(jnp.flip(h, -1) + x), (32, 300), "`sin`|`add`.* 300 pieces"),
-    "two changing factors": (lambda h, x: jnp.sin(h @ x), (64, 64), "both of whose factors change"),
     "an inner network": (lambda h, x: GRU(h[None] + x)[0][0], (4, 20), "the inner recurrence at"),
     "an inner loop": (
         lambda h, x: lax.while_loop(lambda h: h.sum() > 9, jnp.sin, h @ U + x),

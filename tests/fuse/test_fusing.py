@@ -49,10 +49,10 @@ def test_around_a_compiled_training_step_a_standard_cell_is_a_network():
 
 
 def test_around_vmap_a_small_cell_counts_with_all_its_rows():
-    us, xs = np.stack([U[:5, :5], -U[:5, :5]]), XS[..., :5]
+    us, xs = np.stack([U[:5, :5], -U[:5, :5]]), np.tile(XS[..., :5], (1, 40, 1))
     ensemble = jax.vmap(jax.vmap(elman, (None, 1)), (0, None))
     assert kernels(jaxrnn.fuse(elman), us[0], xs[:, 0]) == []
-    assert kernels(jaxrnn.fuse(ensemble), us, xs) == ["tanh_forward"]
+    assert kernels(jaxrnn.fuse(ensemble), us, xs) == ["loop"]
     assert_close(jaxrnn.fuse(ensemble)(us, xs), ensemble(us, xs))
 
 

@@ -45,7 +45,10 @@ IN_NUMPY = {
 def probe(name, *options):
     command = [sys.executable, loop_probe.__file__, *options]
     done = subprocess.run(
-        command, env=child_environment(JAXRNN_CPU_ISA=name), stdout=subprocess.PIPE, check=True
+        command,
+        env=child_environment(JAXRNN_CPU_ISA=name, JAXRNN_IMPLEMENTATION="cpu"),
+        stdout=subprocess.PIPE,
+        check=True,
     )
     return pickle.loads(done.stdout)
 

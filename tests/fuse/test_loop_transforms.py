@@ -49,6 +49,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "third order")) for n in TRANSFORMS]
 )
+@pytest.mark.usefixtures("on_the_kernel")
 def test_a_transform_leaves_no_loop_to_xla(name):
     assert not check(model, *ARGS, transform=TRANSFORMS[name], tolerance=1e-4)[1]
 

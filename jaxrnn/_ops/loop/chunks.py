@@ -20,9 +20,10 @@ def bounded(loop: Loop, held: int, most: int, build: Callable[[Loop], Function])
 
     `build` gives the faster form of a loop of any length, which keeps `held` numbers for each step.
     """
-    # What is tiny beside the outputs is not worth the copying that chunks take. With no outputs,
-    # even a copy of the inputs is too much.
-    is_negligible = _NEGLIGIBLE * held < graph.elements(loop.outputs)
+    # What is tiny beside the loop's own sequences is not worth the copying that chunks take. But a
+    # cell with no outputs may copy its inputs, to give them the layout of its products.
+    own = loop.outputs if loop.cells else loop.inputs + loop.outputs
+    is_negligible = _NEGLIGIBLE * held < graph.elements(own)
     if jax.export.is_symbolic_dim(loop.length) or is_negligible:
         return None
     longest = max(_FEWEST_STEPS, most // max(held + graph.elements(loop.inputs + loop.states), 1))

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from jaxrnn._ops.loop import addresses, graph, operations
+from jaxrnn._ops.loop import addresses, graph, indexing, operations
 from jaxrnn._ops.loop.assembler import Instruction
 from jaxrnn._ops.loop.body import Loop
 from jaxrnn._ops.loop.graph import Op
@@ -22,51 +22,55 @@ from jaxrnn._ops.loop.translation import Translation
 Work = collections.defaultdict[str, float]
 
 XLA_PRICES = {
-    "buffer": 1500.0,
-    "costly number": 0.074,
-    "matrix product": 630.0,
-    "multiply-add": 0.016,
-    "number": 0.045,
-    "number of a product": 0.19,
-    "number of a state": 0.23,
-    "number read": 0.0,
-    "number written": 1.9,
-    "operation": 3.4,
-    "scalar sum": 0.49,
-    "summed from memory": 0.13,
-    "summed number": 0.038,
-    # The fit cannot tell this from a matrix product. It is what a small step takes on JAX 0.10.
+    "buffer": 1200.0,
+    "costly number": 0.75,
+    "matrix product": 670.0,
+    "multiply-add": 0.017,
+    "number": 0.092,
+    "number of a product": 0.2,
+    "number of a state": 0.14,
+    "number on a new page": 0.49,
+    "number read": 0.06,
+    "number written": 0.57,
+    "operation": 3.3,
+    "scalar sum": 0.58,
+    "summed from memory": 0.14,
+    "summed number": 0.049,
+    # The fit cannot tell this from a matrix product. It is an estimate for a step on JAX 0.10.
     "step of several kernels": 300.0,
 }
 KERNEL_PRICES = {
-    "buffer": 1500.0,
-    "costly vector": 3.2,
-    "gathered number": 0.18,
+    "buffer": 1400.0,
+    "costly vector": 4.7,
+    "gathered number": 0.19,
     "group": 830.0,
-    "instruction": 12.0,
-    "line": 0.12,
-    "multiply-add": 0.021,
+    "instruction": 14.0,
+    "line": 0.68,
+    "multiply-add": 0.022,
     "number of a state": 0.1,
-    "number read": 0.09,
-    "number written": 0.58,
-    "ragged line": 2.6,
+    "number on a new page": 0.36,
+    "number read": 0.099,
+    "number written": 0.23,
+    "ragged line": 2.7,
     "row of a product": 10.0,
-    "serial product": 55.0,
-    "summed line": 1.5,
-    "vector": 0.42,
-    "weight": 0.064,
+    "serial product": 51.0,
+    "summed line": 1.1,
+    "vector": 0.43,
+    "weight": 0.058,
     "weight of a derivative": 1.7,
-    # The fit gives a third of this, which is too little for the sweep's two steps of a huge state.
+    # The fit gives half of this, which is too little for the sweep's two steps of a huge state.
     "number of a large state": 0.8,
 }
 # A loop stays fused for as long as the kernel is not this many times slower than XLA. Its derivative
 # may gain more than it does, so each lowering makes its own choice, by `most_ratio`.
-HOPELESS_RATIO = 4.0
+HOPELESS_RATIO = 3.0
 
 _VECTOR = 8  # float32 numbers in an AVX2 vector
 _FEWEST_ROWS = 4  # a product of fewer rows takes as long, since it waits for its weights
+_IN_LEVEL_1 = 8192  # numbers in the first cache. From the second, a vector takes twice as long.
 _LARGE_SUM = 4096  # numbers, from which XLA calls a library for a sum
-_CACHED = 1 << 20  # numbers, beyond which a new array's pages must come from the system
+_CACHED = 1 << 20  # numbers in the last cache
+_REUSED = 1 << 22  # numbers in the largest array whose memory the allocator tends to keep
 _WORK_FOR_THREADS = 1 << 20  # numbers, from which the kernel uses a second thread
 _COSTLY = {"logistic", "tanh", "exp", "expm1", "log", "log1p", "erf", "erfc", "sin", "cos", "pow"}
 _COSTLY |= {"atan2", "div", "sqrt", "rsqrt", "integer_div"}
@@ -89,9 +93,9 @@ def in_kernel(translation: Translation) -> float:
 def most_ratio(loop: Loop) -> float:
     """Returns the largest estimated ratio of the kernel's time to XLA's at which the kernel runs.
 
-    The estimate for XLA is least reliable where it makes one kernel, so that takes a wider margin.
+    In the sweep, XLA is often faster than estimated where it makes one kernel, and slower elsewhere.
     """
-    return 0.7 if is_one_kernel(loop) else 1.0
+    return 0.7 if is_one_kernel(loop) else 1.4
 
 
 def is_tiny(loop: Loop, copies: int = 1) -> bool:
@@ -127,6 +131,11 @@ def _calls_library(op: Op) -> bool:
     return is_large_sum or _is_matrix_product(op)
 
 
+def _writing(numbers: float) -> str:
+    """Names the work of writing an output of this size. The largest get new pages at each call."""
+    return "number written" if numbers < _REUSED else "number on a new page"
+
+
 def work_in_xla(loop: Loop, ops: Sequence[Op]) -> Work:
     """Counts the work of XLA's loop over these operations."""
     step: Work = collections.defaultdict(float)
@@ -157,10 +166,13 @@ def work_in_xla(loop: Loop, ops: Sequence[Op]) -> Work:
             step["summed number"] += graph.elements(
                 op.outputs if op.name == "gather" else op.inputs[1:]
             )
-    step["number read"] += graph.elements(loop.inputs)
-    step["number written"] += graph.elements(loop.outputs)
-    step["number of a state"] += graph.elements(loop.states)
     steps = graph.nominal(loop.length)
+    step["number read"] += graph.elements(loop.inputs)
+    for value in loop.outputs:
+        step[_writing(steps * graph.elements([value]))] += graph.elements([value])
+    # XLA writes at an index in place.
+    in_place = {op.outputs[0] for op in ops if op.name in indexing.WRITES}
+    step["number of a state"] += graph.elements(v for v in loop.next_states if v not in in_place)
     work = collections.defaultdict(float, {name: steps * count for name, count in step.items()})
     work["buffer"] += len(loop.arguments + loop.results)
     return work
@@ -200,9 +212,10 @@ def work_in_kernel(translation: Translation) -> Work:
         )
         size = width * groups * (rows if has_rows else 1) * graph.nominal(buffer.width)
         if buffer.has_time:
-            work["number read" if buffer in translation.operands else "number written"] += (
-                steps * size
-            )
+            is_read = buffer in translation.operands
+            work["number read" if is_read else _writing(steps * size)] += steps * size
+            if buffer.value.dtype != buffer.dtype(translation.dtype):  # XLA converts it
+                work[_writing(steps * size)] += steps * size
         elif has_rows or buffer.value in translation.loop.states:
             work["number of a state" if size < _CACHED else "number of a large state"] += size
     work["buffer"] += len(translation.operands) + len(translation.results)
@@ -214,6 +227,7 @@ def _work_in_row(instruction: Instruction, width: float) -> dict[str, float]:
     """Counts what an instruction other than a matrix product does in one row."""
     code, count, places, lines = instruction
     vectors = lines * math.ceil(width * count / _VECTOR)
+    vectors *= 1 + (vectors * _VECTOR > _IN_LEVEL_1)
     if code == "copy" and places[1].stride not in (0, 1):
         is_by_squares = places[1].line_stride == 1 and min(count, lines) >= _VECTOR
         return {"vector": 3 * vectors} if is_by_squares else {"gathered number": lines * count}

@@ -119,7 +119,9 @@ def in_jax(part: Part, operands: list[Any], run_cycle: Runner = Part.as_scan) ->
     limit = max(limit, _SMALL // graph.nominal(loop.length))
     values = loop.opened.varying - at_once.keys()
     is_large = any(graph.elements([value]) > limit for value in values)
-    if is_large or not all(map(operations.is_mappable, loop.ops)):
+    # XLA writes into a state in place, where a split would keep a copy of it for every step.
+    writes = any(op.name in indexing.WRITES and op.outputs[0] in values for op in loop.opened.ops)
+    if is_large or (writes and loop.states) or not all(map(operations.is_mappable, loop.ops)):
         return part.as_scan(operands)
     if loop.states:
         cycle = next(iter(loop.cycles.values()))

@@ -102,7 +102,7 @@ def _plan_in_layout(sums: totals.Totals, whole: Part, in_lanes: bool, devices: i
     translation = Translation(split.core, axes)
     # Indexing is charged to XLA as it was written.
     taken = {op.origin for op in core.varying_ops}
-    in_xla = costs.in_xla(core, [op for op in original.varying_ops if op.origin in taken])
+    in_xla = costs.in_xla(original, [op for op in original.varying_ops if op.origin in taken])
     return Plan(sums, split, translation, costs.in_kernel(translation) / in_xla)
 
 

@@ -10,14 +10,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn._core.mesh import as_type
 from jaxrnn._ops.loop import graph, indexing, operations
 from jaxrnn._ops.loop.body import Function, Loop
+from jaxrnn._ops.loop.graph import Op, Value
 from jaxrnn._ops.loop.operations import Category
 
-_FEWEST_STEPS = 16
+# These limits are estimates, which the large models of `benchmarks/fuse.py` bear out.
+_FEWEST_STEPS, _FEWEST_STATE_BYTES = 16, 1 << 10
 # States of fewer bytes than this, over all steps, stay in the cache, where storing them is cheap.
 _FEWEST_BYTES = 2 << 20
 # A derivative keeps the inputs and outputs of every step anyway, so the state must outweigh them.
@@ -30,21 +33,45 @@ def pays(loop: Loop) -> bool:
     """Returns whether computing the states again costs less than storing them."""
     if jax.export.is_symbolic_dim(loop.length) or loop.length < _FEWEST_STEPS:
         return False
-    states = [v for v in loop.states if jax.dtypes.issubdtype(v.dtype, jax.numpy.inexact)]
-    size, ops = graph.elements(states), loop.opened.varying_ops
+    loop = loop.opened
+    states = [state for state in loop.states if _would_be_stored(state, loop)]
+    size, ops = graph.elements(states), loop.varying_ops
     stored = loop.length * sum(graph.elements([v]) * v.dtype.itemsize for v in states)
-    is_large = stored >= _FEWEST_BYTES and size >= _LEAST_STATE_RATIO * graph.elements(
-        loop.inputs + loop.outputs
-    )
+    outweighs = size >= _LEAST_STATE_RATIO * graph.elements(loop.inputs + loop.outputs)
     has_unknown_cost = any(
         operations.of(op).category is Category.OTHER and not _is_light(op) for op in ops
     )
-    return (
-        is_large and not has_unknown_cost and graph.multiply_adds(ops) <= _MOST_MULTIPLY_ADDS * size
+    is_cheap = not has_unknown_cost and graph.multiply_adds(ops) <= _MOST_MULTIPLY_ADDS * size
+    return stored >= _FEWEST_BYTES and outweighs and is_cheap
+
+
+def _would_be_stored(state: Value, loop: Loop) -> bool:
+    """Returns whether a derivative needs a state, or something as large, from every step.
+
+    It does not if the step only adds to the state, scales it by fixed numbers or indexes it.
+    """
+    size = graph.elements([state])
+    if (
+        not jnp.issubdtype(state.dtype, jnp.inexact)
+        or size * state.dtype.itemsize < _FEWEST_STATE_BYTES
+    ):
+        return False
+    reached = graph.descendants(loop.varying_ops, [state])
+
+    def is_linear(op: Op) -> bool:
+        scales = op.name in ("mul", "div") and any(
+            graph.number(v, loop.producers) is not None for v in op.inputs[op.name == "div" :]
+        )
+        return scales or operations.of(op).is_linear or op.name in indexing.READS + indexing.WRITES
+
+    return any(
+        not is_linear(op)
+        and any(v in reached and 2 * graph.elements([v]) >= size for v in op.inputs)
+        for op in loop.varying_ops
     )
 
 
-def _is_light(op: graph.Op) -> bool:
+def _is_light(op: Op) -> bool:
     """Returns whether an operation that the kernel lacks takes about one pass over its arrays."""
     is_heavy = op.jaxprs or op.name.startswith("jaxrnn") or op.name in operations.HEAVY
     return not is_heavy or op.name in indexing.WRITES

@@ -261,7 +261,7 @@ __attribute__((noinline)) Vector<T> Atan2(Vector<T> y, Vector<T> x) {
 // times each but the last is exact (Cody and Waite's method). That fails for a large k, and loses
 // digits where r is tiny. The library takes those cases.
 template <typename T, int kQuarters>
-JAXRNN_INLINE Vector<T> Sine(Vector<T> x) {
+JAXRNN_FLATTEN __attribute__((noinline)) Vector<T> Sine(Vector<T> x) {
   using F = Format<T>;
   using Bits = typename F::Bits;
   constexpr bool kSingle = sizeof(T) == 4;

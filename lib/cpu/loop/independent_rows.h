@@ -57,9 +57,19 @@ class IndependentRows {
   int64_t MostThreads() const { return program_.GroupCount() * program_.rows; }
 
  private:
-  static int64_t Padded(int64_t width) {
-    constexpr int64_t kLine = kCacheLine / sizeof(T);
-    return CeilDiv(width, kLine) * kLine;
+  static constexpr int64_t kLine = kCacheLine / sizeof(T);
+  static constexpr int64_t kStepsAhead = 3;
+
+  static int64_t Padded(int64_t width) { return CeilDiv(width, kLine) * kLine; }
+
+  // The processor follows a long run of memory by itself, but not short ones that lie a step apart
+  // or come in reverse. GCC deletes a call of a function that only prefetches, unless it is
+  // inlined.
+  __attribute__((always_inline)) static void Prefetch(const T* first, const Rows<T>& buffer,
+                                                      int64_t rows) {
+    constexpr int64_t kShortRun = 2048 / sizeof(T);
+    const int64_t count = std::min((rows - 1) * buffer.stride + buffer.width, kShortRun);
+    for (int64_t n = 0; n < count; n += kLine) __builtin_prefetch(first + n, 0, /*locality=*/2);
   }
 
   void RunBlock(int64_t group, Range rows, const ScratchRows<T>& scratch,
@@ -86,7 +96,11 @@ class IndependentRows {
     for (int64_t done = 1; done < program_.steps; ++done) {
       for (size_t n = 0; n < buffers.size(); ++n) {
         const int64_t stride = program_.buffers[n].step_stride;
-        buffers[n].data += program_.reverse ? -stride : stride;
+        if (stride == 0) continue;
+        const int64_t advance = program_.reverse ? -stride : stride;
+        buffers[n].data += advance;
+        if (done + kStepsAhead < program_.steps)
+          Prefetch(buffers[n].data + kStepsAhead * advance, buffers[n], rows.size());
       }
       execute(kStep);
     }

@@ -157,6 +157,11 @@ __attribute__((noinline)) void CopyInterleaved(const T* __restrict from, T* __re
   }
 }
 
+template <bool kInterleaves, typename T>
+constexpr void (*kCopyInterleaved[])(const T*, T*, int64_t, int64_t) = {
+    CopyInterleaved<2, kInterleaves, T>, CopyInterleaved<3, kInterleaves, T>,
+    CopyInterleaved<4, kInterleaves, T>};
+
 // Copies from a place with any strides.
 template <typename T>
 JAXRNN_FLATTEN __attribute__((noinline)) void CopyStrided(const Instruction& instruction,
@@ -172,12 +177,10 @@ JAXRNN_FLATTEN __attribute__((noinline)) void CopyStrided(const Instruction& ins
     T* const to = out.At(row, 0);
     if (transposes && count >= kLanes<T> && lines >= kLanes<T>) {
       CopyTransposed(from, stride, to, out.line_stride, lines, count);
-    } else if (interleaves && (count == 2 || count == 4)) {
-      (count == 2 ? CopyInterleaved<2, true, T> : CopyInterleaved<4, true, T>)(from, to, stride,
-                                                                               lines);
-    } else if (separates && (lines == 2 || lines == 4)) {
-      (lines == 2 ? CopyInterleaved<2, false, T>
-                  : CopyInterleaved<4, false, T>)(from, to, out.line_stride, count);
+    } else if (interleaves && 2 <= count && count <= 4) {
+      kCopyInterleaved<true, T>[count - 2](from, to, stride, lines);
+    } else if (separates && 2 <= lines && lines <= 4) {
+      kCopyInterleaved<false, T>[lines - 2](from, to, out.line_stride, count);
     } else if (count >= lines) {
       for (int64_t line = 0; line < lines; ++line) {
         for (int64_t n = 0; n < count; ++n)
@@ -192,17 +195,23 @@ JAXRNN_FLATTEN __attribute__((noinline)) void CopyStrided(const Instruction& ins
   }
 }
 
+template <typename T>
+JAXRNN_INLINE Vector<T> LaneNumbers() {
+  Vector<T> numbers{};
+  JAXRNN_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 // Returns the combination of `count` terms, in an order that `count` alone decides. `terms` gives
 // the vector at a position.
 template <typename T, typename Terms, typename Combine>
 JAXRNN_INLINE T Fold(int64_t count, T identity, Terms terms, Combine combine) {
   constexpr int64_t lanes = kLanes<T>;
   const int64_t whole = count / lanes * lanes;
-  Vector<T> lane_numbers{};
-  JAXRNN_UNROLL for (int lane = 0; lane < lanes; ++lane) lane_numbers[lane] = lane;
   Vector<T> even = Splat(identity), odd = even;
   if (whole < count)
-    odd = lane_numbers < T(count - whole) ? terms(Tail<T>{whole, count - whole}).parts[0] : even;
+    odd =
+        LaneNumbers<T>() < T(count - whole) ? terms(Tail<T>{whole, count - whole}).parts[0] : even;
   int64_t n = 0;
   for (; n + lanes < whole; n += 2 * lanes) {
     even = combine(even, terms(Whole<T, 1>{n}).parts[0]);
@@ -261,12 +270,17 @@ JAXRNN_FLATTEN __attribute__((noinline)) void Argmax(const Instruction& instruct
                                                      const Block<T>& block) {
   const Lines<T> out = block[instruction.at[0]], in = block[instruction.at[1]];
   const int64_t count = instruction.count;
+  constexpr T lowest = -Format<T>::kInfinity;
   ForLines(instruction, block, [&](int64_t row, int64_t line) {
     const T* const x = in.At(row, line);
-    const T top = Fold(count, -Format<T>::kInfinity, [=](auto at) { return at[x]; }, Larger<T>);
-    // Without a branch, since the place of a random draw cannot be predicted.
-    typename Format<T>::Integer first = count - 1;
-    for (int64_t n = count - 1; n >= 0; --n) first = (x[n] == top) | (x[n] != x[n]) ? n : first;
+    const T top = Fold(count, lowest, [=](auto at) { return at[x]; }, Larger<T>);
+    // The first match has the largest negated index. A line is short enough for T to hold that.
+    const auto negated_matches = [=](auto at) {
+      const Vector<T> negated = T(-at.offset) - LaneNumbers<T>();
+      return at[x].Map(
+          [=](Vector<T> v) { return (v == top) | (v != v) ? negated : Splat(lowest); });
+    };
+    const typename Format<T>::Integer first = -Fold(count, lowest, negated_matches, Larger<T>);
     __builtin_memcpy(out.At(row, line), &first, sizeof(T));
   });
 }
