@@ -1,7 +1,7 @@
 """Fits the prices in `jaxrnn/_ops/loop/costs.py` to the loops of the sweep.
 
-Each loop is timed as it is and on the general kernel, in each layout, whatever the planner thinks of
-it. The prices are those that explain the times with the least relative error.
+Each loop is timed as it is and on the general kernel, in each layout, whatever the planner thinks
+of it. The prices are those that explain the times with the least relative error.
 """
 
 import argparse
@@ -33,7 +33,7 @@ _CALL_SECONDS = 13e-6  # the time of a program that does nothing
 
 @contextlib.contextmanager
 def _forced(in_lanes: bool) -> Iterator[list[planning.Plan]]:
-    """Puts every loop on the general kernel in one layout, and collects the plans that are lowered."""
+    """Puts every loop on the general kernel in one layout, and collects the lowered plans."""
     plans: list[planning.Plan] = []
 
     def plan(loop: Any, *_: Any) -> planning.Plan:
@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--count", type=measure.positive, default=24, help="for each kind and job")
     arguments = parser.parse_args()
     times = json.loads(arguments.times.read_text()) if arguments.times.exists() else {}
-    found = []
+    found: list[dict[str, Any]] = []
     for kind, job in itertools.product(_KINDS, ("infer", "train")):
         for case in sweep.sample(kind, job, arguments.count, seed=1):
             found += _observations(case, times)

@@ -1,4 +1,7 @@
-"""Our own CPU kernels, in `lib/cpu`. They do a sweep's products and second-order terms too."""
+"""Lowers sweeps, single steps and fused loops to our CPU kernels, which are in `lib/cpu`.
+
+Unlike the CUDA kernels, these also do a sweep's large products and its second-order terms.
+"""
 
 import dataclasses
 import functools
@@ -32,7 +35,9 @@ from jaxrnn._ops.sweep import linearised, partitioning, scans, second_order
 from jaxrnn._ops.sweep.primitive import MATRICES, PARAMETERS, Sweep, group_rank
 
 _ROW_COST = 2048  # the least that a row's step takes, in multiply-adds
-_FEW_WEIGHTS, _WEIGHTS_FOR_THREADS = 1 << 16, 1 << 18
+# These say where plain JAX overtakes the kernel in one step, as `benchmarks/steps.py` measures it.
+_FEW_WEIGHTS, _WEIGHTS_FOR_THREADS, _WEIGHTS_IN_CACHE = 1 << 16, 1 << 18, 1 << 19
+_FEW_COLUMNS, _FEW_ROWS = 20, 12
 
 native.keep_batch_sharded(tuple(f"jaxrnn_{name}_" for name in CELLS))
 
@@ -88,7 +93,7 @@ _as_scan = functools.partial(scans.run, unroll=1, hoists=False)
 
 
 def _faster_form(loop: Loop, choice: Choice, devices: int) -> Callable[..., list[Any]]:
-    """Raises `Unfusable` if XLA's own loop is best."""
+    """Returns a function that runs a loop, or raises `Unfusable` if XLA's own loop is best."""
     if not (sums := totals.find(loop)).rest.loop.states:
         return functools.partial(sums.run, fission.in_jax)
     most_ratio = costs.HOPELESS_RATIO if choice.named else costs.most_ratio(loop)
@@ -101,7 +106,7 @@ def why_no_kernel(op: Op) -> str | None:
     """Returns why the lowerings above will leave a sweep or a loop to XLA, if they will."""
     if isinstance(sweep := op.params.get("call"), Sweep):
         is_plain = not sweep.choice.named and _is_faster_in_jax(sweep, sweep.named(op.inputs)[0])
-        return "one step of one row is faster in plain JAX" if is_plain else None
+        return "so small a step is faster in plain JAX" if is_plain else None
     try:
         _faster_form(op.params["loop"], op.params["choice"], devices=1)
     except Exception as error:
@@ -110,23 +115,28 @@ def why_no_kernel(op: Op) -> str | None:
 
 
 def _is_faster_in_jax(sweep: Sweep, primals: dict[str, Any]) -> bool:
-    """Whether it is one step of one row for each set of weights, and a kernel would not pay.
+    """Returns whether a sweep is a single step that plain JAX does faster than the kernel.
 
-    Only a lowering can tell, since it comes after any `vmap`. XLA adds a derivative's outer
-    products straight to their totals, and does a small step in less than a call's fixed cost.
+    Only a lowering can tell, since it comes after any `vmap`. XLA can compile a small step together
+    with the user's loop around it, and adds a derivative's outer products straight to their totals.
     """
     rank, sets = group_rank(primals), math.prod(primals["w_hh"].shape[:-2])
-    rows = math.prod(sweep.shape_of("x", primals)[:-1])
+    shape, columns = sweep.shape_of("x", primals), primals["w_hh"].shape[-1]
+    rows = math.prod(shape[:-1])
     weights = sum(math.prod(primals[name].shape[rank:]) for name in MATRICES)
-    if any(map(jax.export.is_symbolic_dim, (rows, sets, weights))) or rows != sets:
+    if any(map(jax.export.is_symbolic_dim, (rows, sets, weights))) or shape[rank] != 1:
         return False
+    if rows != sets:
+        return sweep.kind == "forward" and columns < _FEW_COLUMNS and rows > _FEW_ROWS
     serves_a_derivative = "gates" in sweep.results  # which XLA can then fuse with it
-    is_small = sets * weights < _WEIGHTS_FOR_THREADS
-    return sweep.kind != "forward" or (is_small and (weights < _FEW_WEIGHTS or serves_a_derivative))
+    is_small = sets * weights < _WEIGHTS_FOR_THREADS and (
+        weights < _FEW_WEIGHTS or serves_a_derivative
+    )
+    return sweep.kind != "forward" or is_small or (sets == 1 and weights <= _WEIGHTS_IN_CACHE)
 
 
 def _kernel(sweep: Sweep, primals: Arrays, linear: Arrays) -> Arrays:
-    """`lib/cpu/handlers.cc` gives the signatures."""
+    """Emits a sweep's custom call, whose signature `lib/cpu/handlers.cc` describes."""
 
     def tagged(name: str) -> str:
         return name if sweep.kind == "forward" or name.startswith(TANGENT) else f"d{name}"
@@ -163,7 +173,10 @@ def _kernel(sweep: Sweep, primals: Arrays, linear: Arrays) -> Arrays:
 
 
 def _in_terms_of_others(sweep: Sweep) -> NamedFunction | None:
-    """The kernels lack the linear inputs and results that only forward mode uses."""
+    """Returns a sweep in terms of simpler ones, or None if a kernel can take it as it is.
+
+    The kernels lack the linear inputs and results that only forward mode uses.
+    """
     moves_weights = sweep.kind == "tangent" and PARAMETERS & set(sweep.linear)
     lacks_kernel = sweep.kind == "tangent" and "gates" in sweep.results
     lacks_kernel = lacks_kernel or any(name.startswith(TANGENT) for name in sweep.linear)

@@ -64,7 +64,7 @@ def _in_one_pass(fn: Any, elems: Any, reverse: bool, axis: int) -> Any:
     length = leaves[0].shape[axis]
 
     def combine(early: list[Any], late: list[Any]) -> list[Any]:
-        return jax.tree.leaves(fn(structure.unflatten(early), structure.unflatten(late)))
+        return jax.tree.leaves(fn(*(jax.tree.unflatten(structure, x) for x in (early, late))))
 
     # `fn` need not have an identity, so the first step must keep its element as it is. Cutting that
     # element off would copy the arrays. Instead the step combines the first two elements, which is
@@ -103,4 +103,4 @@ def _in_one_pass(fn: Any, elems: Any, reverse: bool, axis: int) -> Any:
         else:
             return None
         arrays.update(zip(op.outputs, results, strict=True))
-    return structure.unflatten(graph.evaluate((), arrays, traced.outputs))
+    return jax.tree.unflatten(structure, graph.evaluate((), arrays, traced.outputs))

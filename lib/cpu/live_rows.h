@@ -107,9 +107,7 @@ class LiveRows {
   // Returns the row before which the cost is nearest to index / parts of the whole.
   int64_t Boundary(int64_t parts, int64_t index) const {
     const int64_t* const costs = tables_[kCostsBefore];
-    const int64_t target = costs[batch_] * index / parts;
-    const int64_t b = std::lower_bound(costs, costs + batch_, target) - costs;
-    return b > 0 && target - costs[b - 1] < costs[b] - target ? b - 1 : b;
+    return NearestTo(costs[batch_] * index / parts, costs, batch_);
   }
 
   const int64_t batch_;

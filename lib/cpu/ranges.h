@@ -22,4 +22,10 @@ inline Range Share(int64_t total, int64_t unit, int64_t parts, int64_t index) {
           std::min(total, units * (index + 1) / parts * unit)};
 }
 
+// Returns the index, from 0 to `last`, of the running total that is nearest to `target`.
+inline int64_t NearestTo(int64_t target, const int64_t* totals, int64_t last) {
+  const int64_t n = std::lower_bound(totals, totals + last, target) - totals;
+  return n > 0 && target - totals[n - 1] < totals[n] - target ? n - 1 : n;
+}
+
 }  // namespace jaxrnn::cpu

@@ -2,6 +2,8 @@
 #include "cpu/sweeps.h"
 
 #include <algorithm>
+#include <numeric>
+#include <vector>
 
 #include "cpu/chunk_products.h"
 #include "cpu/group.h"
@@ -67,13 +69,38 @@ double WorkOf(const Sizes& n, int64_t element_bytes) {
   return std::max<double>(rows, come_from_memory ? kRowsForMemory : 1) * weights;
 }
 
-// A large batch on small weights goes through all steps in blocks of rows, which stay in a cache.
-// Returns the number of blocks.
+// Returns into how many blocks of rows to cut the batch. One thread takes a block through all its
+// steps and products, so nothing passes between the threads' caches, and none waits for another.
 int64_t RowBlocks(const Sizes& n, int64_t element_bytes, int64_t threads) {
+  // A large batch on small weights has many blocks, each of which stays in a cache.
   constexpr int64_t kRowsInABlock = 128;
+  const int64_t bytes = (n.inputs + n.hidden) * n.columns * element_bytes;
   const int64_t blocks = CeilDiv(n.batch, kRowsInABlock);
-  const bool is_small = !OutgrowsCache((n.inputs + n.hidden) * n.columns * element_bytes);
-  return is_small && blocks >= 2 * threads ? CeilDiv(blocks, threads) * threads : 1;
+  if (!OutgrowsCache(bytes) && blocks >= 2 * threads) return CeilDiv(blocks, threads) * threads;
+  // Otherwise each thread gets one, if that repays its own packed copy of the weights. The
+  // workloads long, policy and tagger set these limits.
+  constexpr int64_t kRowsToRepayPacking = 256;
+  const int64_t rows = n.batch / threads / kRowUnit * kRowUnit;
+  const bool is_even = n.groups == 1 && 8 * rows * threads >= 7 * n.batch;
+  return is_even && !OutgrowsCache(bytes / 2) && rows * n.steps >= kRowsToRepayPacking ? threads
+                                                                                       : 1;
+}
+
+// Returns where each of `blocks` blocks of one group's rows ends, so that they have about the same
+// number of live steps.
+template <typename T>
+std::vector<int64_t> EndsOfEqualWork(const Group<T>& whole, int64_t steps, int64_t blocks) {
+  std::vector<int64_t> live_before(whole.rows() + 1), ends;
+  for (int64_t t = 0; t < steps; ++t) {
+    for (int64_t b = 0; b < whole.rows(); ++b) live_before[b + 1] += !whole.Skips(whole.At(t, b));
+  }
+  std::partial_sum(live_before.begin(), live_before.end(), live_before.begin());
+  for (int64_t block = 1; block < blocks; ++block) {
+    ends.push_back(
+        NearestTo(live_before.back() * block / blocks, live_before.data(), whole.rows()));
+  }
+  ends.push_back(whole.rows());
+  return ends;
 }
 
 }  // namespace
@@ -87,11 +114,23 @@ void Run(const Sweep<T>& sweep, const Kernels<T>& kernels, int64_t threads,
   Team team(ThreadsWorthWaking(WorkOf(n, sizeof(T)), threads), schedule);
   const int64_t blocks = groups.SumsOverRows() ? 1 : RowBlocks(n, sizeof(T), team.size());
   const int64_t passes = n.groups * blocks;
+  std::vector<int64_t> ends;
+  if (sweep.flags && blocks > 1 && passes == team.size() && n.groups == 1) {
+    Group<T> whole(sweep, groups);
+    whole.MoveTo(0, {0, n.batch});
+    if (whole.HasSkips()) ends = EndsOfEqualWork(whole, n.steps, blocks);
+  }
+  const auto rows_of = [&](int64_t block) {
+    if (ends.empty()) return Share(n.batch, kRowUnit, blocks, block);
+    return Range{block ? ends[block - 1] : 0, ends[block]};
+  };
   const auto run = [&](Range some, Team& workers) {
     Group<T> group(sweep, groups);
     for (int64_t pass = some.begin; pass < some.end; ++pass) {
       const int64_t number = blocks > 1 ? pass / blocks : pass;
-      group.MoveTo(number, Share(n.batch, 8, blocks, pass - number * blocks));
+      const Range rows = rows_of(pass - number * blocks);
+      if (rows.size() == 0) continue;
+      group.MoveTo(number, rows);
       SweepStages<T>(sweep, group, kernels, workers).Run();
     }
   };

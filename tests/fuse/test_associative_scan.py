@@ -1,5 +1,7 @@
 """`jaxrnn.associative_scan` is JAX's function, on the general kernel where that is faster."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +32,7 @@ def test_it_agrees_with_a_plain_loop(axis, reverse):
 
     keep, push = (np.moveaxis(x, axis, 0).astype("float64") for x in GATED)
     order = range(len(keep))[:: -1 if reverse else 1]
-    for before, now in zip(order, order[1:], strict=False):
+    for before, now in itertools.pairwise(order):
         keep[now], push[now] = affine((keep[before], push[before]), (keep[now], push[now]))
     assert_close(run(GATED), tuple(np.moveaxis(x, 0, axis) for x in (keep, push)), 1e-5)
     assert kernels(run, GATED)

@@ -30,7 +30,9 @@ instruction_sets = pytest.mark.parametrize(
 )
 IN_NUMPY = {
     **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt")},
-    **{name: getattr(np, name) for name in ("sign", "floor", "ceil", "round")},
+    **{name: getattr(np, name) for name in ("sign", "floor", "ceil", "round", "sin", "cos")},
+    "power": lambda x: x ** np.float64(np.float32(0.3)),
+    "power of two and a half": lambda x: 2.5**x,
     **{"erf": scipy.special.erf, "erfc": scipy.special.erfc, "logistic": scipy.special.expit},
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "max": lambda x: np.maximum(x, 1) + np.minimum(1, x),
@@ -56,11 +58,10 @@ def probe(name, *options):
 @instruction_sets
 def test_every_instruction_set_trains_and_has_accurate_functions(name):
     trained, applied = probe(name)
-    for sizes, got in zip(loop_probe.SIZES, trained, strict=True):
-        args = cast(loops.arguments(*sizes), "float64")
-        by_hand = functools.partial(loops.by_hand, xp=oracle.np)
-        want = oracle.with_gradients(by_hand, args, loops.by_hand(*args))
-        assert_close(got, want, 2e-5 if sizes[-1] == "float32" else 1e-12)
+    for (_, by_hand, args), got in zip(loop_probe.MODELS, trained, strict=True):
+        wide, in_autograd = cast(args, "float64"), functools.partial(by_hand, xp=oracle.np)
+        want = oracle.with_gradients(in_autograd, wide, by_hand(*wide))
+        assert_close(got, want, 2e-5 if args[1].dtype == "float32" else 1e-12)
     for dtype, results in applied.items():
         x, kind = loop_probe.POINTS.astype(dtype).astype("float64") + 0, np.finfo(dtype)
         for function, got in results.items():
@@ -102,20 +103,35 @@ def test_python_and_the_kernel_number_the_instructions_alike():
     assert tuple(re.findall(r"X\((\w+), \d\)", header.read_text())) == program.CODES
 
 
+PROGRAMS = {
+    "cell": (loops.gradient(loops.model), loops.arguments(steps=30), {"accumulate", "sum"}),
+    "sampler": (loops.sampler, loops.sampler_arguments(), {"lookup", "argmax", "integer_div"}),
+    "tiles": (
+        loops.gradient(loops.selective),
+        loops.selective_arguments(),
+        {"dot", "sum_of_lines"},
+    ),
+}
+
+
 @pytest.fixture
-def call(monkeypatch):
-    """A derivative's real program, which has every stage, and a way to run another in its place."""
-    found = []
+def call(monkeypatch, request, on_the_kernel):
+    """Gives a real program, and a way to run another in its place. A cell's has every stage."""
+    function, arguments, codes = PROGRAMS[getattr(request, "param", "cell")]
+    rng, found = np.random.default_rng(0), []
 
     def spy(target, operands, types, sharded, program):
-        found.append(([np.ones(a.shape, a.dtype) for a in operands], types, np.array(program)))
+        arrays = [rng.integers(-99, 99, a.shape).astype(a.dtype) for a in operands]
+        found.append((arrays, types, np.array(program)))
         return [jnp.zeros(t.shape, t.dtype) for t in types]
 
     monkeypatch.setattr(general_kernel, "positional_call", spy)
-    jax.jit(loops.gradient(jaxrnn.fuse(lambda *a: loops.model(*a)))).lower(
-        *loops.arguments(steps=30)
-    )
+    jax.clear_caches()
+    with jax.enable_x64(False):
+        jax.jit(jaxrnn.fuse(function)).lower(*arguments)
+    jax.clear_caches()  # or a later test could find the spy's zeros
     operands, types, words = found[-1]
+    assert codes <= {program.CODES[n] for n in words[3 + 2 * words[1] + 1 :: 20]}
 
     def run(words, operands=operands):
         return jax.block_until_ready(
@@ -128,7 +144,7 @@ def call(monkeypatch):
 
 def test_a_truncated_program_or_a_wrong_buffer_gets_an_error(call):
     run, words, (first, second, *rest) = call
-    for length in (1, 2, 3, 4, len(words) - 16, len(words) - 1):
+    for length in (1, 2, 3, 4, len(words) - 20, len(words) - 1):
         with pytest.raises(jax.errors.JaxRuntimeError, match="header"):
             run(words[:length])
     wrong = {
@@ -142,6 +158,7 @@ def test_a_truncated_program_or_a_wrong_buffer_gets_an_error(call):
             run(words, operands)
 
 
+@pytest.mark.parametrize("call", PROGRAMS, indirect=True)
 def test_a_fuzzed_program_runs_or_gets_an_error(call):
     """`make sanitize` sees any bad access. A changed word may leave a valid program."""
     run, words, _ = call

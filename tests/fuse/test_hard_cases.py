@@ -232,3 +232,27 @@ def test_a_total_after_the_kernel_does_not_copy_its_weights_for_each_step(squash
 
     xs = noise(500, 2, 96)
     assert temporary_bytes(jaxrnn.fuse(run), noise(96, 96), xs) < 8 * xs.nbytes
+
+
+@pytest.mark.usefixtures("on_the_kernel")
+def test_a_complex_exponential_has_its_slope_on_the_real_axis():
+    def run(sizes, angles):
+        def step(h, x):
+            return h / 2 + jnp.exp(lax.complex(*x)), h.imag
+
+        return lax.scan(step, jnp.zeros((B, H), "complex64"), (sizes, angles))[1]
+
+    assert check(run, XS, np.zeros_like(XS)) == (3, False)
+
+
+def test_outputs_that_are_written_into_the_carry_are_not_copied_for_each_step():
+    def run(u, xs):
+        def step(carry, now):
+            h = jnp.sin(carry[0] @ u + now[1])
+            return (h, carry[1].at[now[0]].set(h)), None
+
+        return lax.scan(step, (FIRST, jnp.zeros_like(xs)), (jnp.arange(len(xs)), xs))[0][1]
+
+    xs = noise(100, B, H)
+    assert temporary_bytes(jaxrnn.fuse(gradient(run)), U, xs) < 20 * xs.nbytes
+    check(run, U, xs, tolerance=1e-4)

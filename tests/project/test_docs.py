@@ -17,7 +17,7 @@ import jaxrnn
 ROOT = Path(__file__).parents[2]
 PAGES = {
     str(page.relative_to(ROOT)): page.read_text("utf-8")
-    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
 # The pages for contributors show fragments of the package's own code.
 FRAGMENTS = ("docs/adding.md", "docs/architecture.md")

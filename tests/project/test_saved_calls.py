@@ -46,13 +46,14 @@ def step(cell):
     return random_like(tuple(np.empty(width, "float32") for width in widths)), ours, by_hand
 
 
-def loop(**sizes):
+def loop(model, by_hand, arguments):
     """Returns the same three things for a fused loop on the general kernel."""
 
-    def ours(_, *args):
-        return loops.model(*args, scan=jaxrnn.scan)
+    def ours(implementation, *args):
+        with jaxrnn.default_implementation(implementation):
+            return model(*args, scan=jaxrnn.scan)
 
-    return loops.arguments(**sizes), ours, functools.partial(loops.by_hand, xp=oracle.np)
+    return arguments, ours, functools.partial(by_hand, xp=oracle.np)
 
 
 def elu():
@@ -69,8 +70,13 @@ PROGRAMS = {
     "cpu_lstm_step": (step("lstm"), 2),
     "cpu_gru_step": (step("gru"), 2),
     "cpu_gru_bfloat16": (network("gru", "traced", "bfloat16"), 1),  # batch-major, and narrow
-    "cpu_loop": (loop(steps=30), 2),
-    "cpu_loop_wide": (loop(steps=20, batch=9, inputs=7, hidden=19), 2),
+    "cpu_loop": (loop(loops.model, loops.by_hand, loops.arguments(steps=30)), 2),
+    "cpu_loop_wide": (loop(loops.model, loops.by_hand, loops.arguments(20, 9, 7, 19)), 2),
+    "cpu_loop_sampler": (loop(loops.sampler, loops.sampler_by_hand, loops.sampler_arguments()), 2),
+    "cpu_loop_tiles": (
+        loop(loops.selective, loops.selective_by_hand, loops.selective_arguments()),
+        2,
+    ),
     "cuda_lstm_step": (step("lstm"), 2),
     "cuda_gru_step": (step("gru"), 2),
     "cuda_lstm": (network("lstm", "traced", directions=2), 2),

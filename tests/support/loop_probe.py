@@ -1,5 +1,6 @@
 """Runs the general kernel in a process of its own: the instruction set is chosen once."""
 
+import functools
 import os
 import pickle
 import sys
@@ -14,11 +15,21 @@ import jaxrnn
 
 # T, B, I, H and type. They reach several chunks, and each way of sharing the work among threads.
 SIZES = [(150, 1, 9, 70, "float32"), (21, 19, 5, 33, "float64"), (5, 3, 7, 260, "float32")]
+MODELS = [
+    *((loops.model, loops.by_hand, loops.arguments(*sizes)) for sizes in SIZES),
+    (loops.sampler, loops.sampler_by_hand, loops.sampler_arguments()),
+    (loops.selective, loops.selective_by_hand, loops.selective_arguments(40, 2400)),
+    (loops.selective, loops.selective_by_hand, loops.selective_arguments(5, 333, 17)),
+]
 FUNCTIONS = {
     **{
         f.__name__: f for f in (lax.exp, lax.expm1, lax.log, lax.log1p, lax.erf, lax.erfc, lax.tanh)
     },
     **{f.__name__: f for f in (lax.sqrt, lax.rsqrt, lax.sign, lax.floor, lax.ceil, jnp.round)},
+    "sin": lax.sin,
+    "cos": lax.cos,
+    "power": lambda x: x ** x.dtype.type(np.float32(0.3)),
+    "power of two and a half": lambda x: 2.5**x,
     "logistic": lax.logistic,
     "max": lambda x: jnp.maximum(x, 1) + jnp.minimum(1, x),
     "largest": lambda x: x.reshape(-1, 2, 37).max(-1).repeat(37, -1),
@@ -28,7 +39,9 @@ FUNCTIONS = {
 }
 _SIZES = [
     np.geomspace(1e-30, 1e30, 400),
-    np.linspace(0, 9, 289),
+    np.linspace(0, 9, 215),
+    # Here a sine or a cosine cancels.
+    np.pi / 2 * np.round([*np.arange(1, 38), *np.geomspace(500, 1e6, 37)]),
     np.linspace(60, 110, 45),
     [65519, 65520, 88.7, 0.99, np.inf],
 ]
@@ -58,11 +71,13 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     jax.config.update("jax_enable_x64", True)
 
-    def training(*args):
-        results, pull_back = jax.vjp(jaxrnn.fuse(loops.model), *args)
+    def training(model, *args):
+        results, pull_back = jax.vjp(jaxrnn.fuse(model), *args)
         return results, pull_back(results)
 
-    trained = [on_the_kernel(training, *loops.arguments(*sizes)) for sizes in SIZES]
+    trained = [
+        on_the_kernel(functools.partial(training, model), *args) for model, _, args in MODELS
+    ]
     applied = {
         t: on_the_kernel(jaxrnn.fuse(elementwise), POINTS.astype(t)) for t in ("float32", "float64")
     }

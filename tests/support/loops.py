@@ -1,4 +1,6 @@
-"""A cell that only the general kernel runs, and a check of any function against itself unfused."""
+"""Loops that only the general kernel runs, and a check of any function against itself unfused."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -63,3 +65,63 @@ def check(function, *args, transform=with_gradient, tolerance=2e-5):
     assert_close(got, want, tolerance)
     text = lowered.as_text()
     return custom_calls(text).count(KERNEL), "stablehlo.while" in text
+
+
+def sampler_arguments(steps=9, batch=6, hidden=11, tokens=7):
+    weights = {
+        "u": noise(hidden, hidden),
+        "table": noise(tokens, hidden),
+        "out": noise(hidden, tokens),
+    }
+    return weights, noise(batch, hidden), noise(steps, batch, hidden)
+
+
+def sampler_step(p, carry, x, xp=jnp):
+    """A greedy decoder, which takes integers, a lookup and an `argmax`."""
+    h, token = carry
+    h = xp.sin(h @ p["u"] + p["table"][token] + x)
+    best = jnp.argmax(h @ p["out"], -1) if xp is jnp else np.argmax(plain_numbers(h @ p["out"]), -1)
+    return (h, (3 * token + best.astype("int32")) % len(p["table"])), h
+
+
+def sampler(p, h, x, scan=jax.lax.scan):
+    p = jax.tree.map(jnp.asarray, p)
+    return scan(functools.partial(sampler_step, p), (h, np.zeros(len(h), "int32")), x)[1]
+
+
+def sampler_by_hand(p, h, x, xp=np):
+    carry = h, np.zeros(len(h), "int32")
+    return xp.stack([(carry := sampler_step(p, carry, now, xp)[0])[0] for now in x])
+
+
+def plain_numbers(array):
+    """Returns an array without the boxes in which autograd has wrapped it."""
+    return plain_numbers(array._value) if hasattr(array, "_value") else array
+
+
+def selective_arguments(steps=4, channels=1200, states=4):
+    return (
+        noise(channels, states),
+        noise(steps, channels),
+        noise(steps, states),
+        noise(steps, states, seed=1),
+    )
+
+
+def selective_step(rates, h, now, xp=jnp):
+    """A step like Mamba's, whose state is cut into tiles with its channels in the vector lanes."""
+    u, b, c = now
+    h = xp.exp(-((u[:, None] * rates) ** 2)) * h + u[:, None] * b[None]
+    return h, h @ c
+
+
+def selective(rates, *inputs, scan=jax.lax.scan):
+    return scan(functools.partial(selective_step, rates), rates, inputs)[1]
+
+
+def selective_by_hand(rates, *inputs, xp=np):
+    h, outputs = rates, []
+    for now in zip(*inputs, strict=True):
+        h, y = selective_step(rates, h, now, xp)
+        outputs.append(y)
+    return xp.stack(outputs)

@@ -6,6 +6,7 @@ slicing, joining, transposing and broadcasting it cost the kernel nothing.
 """
 
 import bisect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -37,6 +38,17 @@ class Rectangle(NamedTuple):
 def place_of(address: Any, stride: int = 1, line_stride: int = 0) -> Place:
     node, offset = divmod(int(address), 1 << OFFSET_BITS)
     return Place(node, offset, stride, line_stride)
+
+
+def as_table(x: Addresses, *axes: Sequence[int]) -> Addresses:
+    """Returns the array with one axis for each list of its axes."""
+    sizes = [math.prod(x.shape[n] for n in some) for some in axes]
+    return x.transpose([n for some in axes for n in some]).reshape(sizes)
+
+
+def untransposed(x: Addresses, order: Sequence[int]) -> Addresses:
+    """Undoes `x.transpose(order)`."""
+    return np.asarray(x).transpose(np.argsort(order).tolist())
 
 
 def is_contiguous(addresses: Addresses) -> bool:

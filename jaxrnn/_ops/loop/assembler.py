@@ -120,7 +120,7 @@ class Assembler:
             return is_sole and is_whole and node.plus
 
         def rank(addend: tuple[Addresses, bool]) -> tuple[int, ...]:
-            # Of two elementwise products the older folds in, so that one less node is alive at once.
+            # Of two elementwise products the older folds in, so fewer nodes are alive at once.
             age = -int(addend[0].flat[0]) if self._is_mul(addend[0]) else 0
             return self.node_at(addend[0]).reach, bool(folding(*addend)), age
 

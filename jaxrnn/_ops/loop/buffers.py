@@ -43,7 +43,8 @@ class Buffer:
                     *(m + 1 for m in summed if m >= n),
                 )
         features = tuple(n for n, axis in enumerate(labels) if axis not in axes.batch)
-        return cls(value, shape, labels, **{"features": features} | fields)
+        fields.setdefault("features", features)
+        return cls(value, shape, labels, **fields)
 
     @property
     def feature_shape(self) -> list[Any]:

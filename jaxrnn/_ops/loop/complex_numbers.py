@@ -108,11 +108,10 @@ def _on_parts(op: Op, operands: list[Parts]) -> list[Parts]:
         case "mul" | "dot_general" if all(v.dtype == dtype for v in op.inputs):
             return [_product(op, *operands)]
         case "exp":
-            size = lax.exp(first[0])
-            # The exponential of a large real number must not gain a NaN from `inf * 0`.
-            return [
-                (size * lax.cos(first[1]), jnp.where(first[1] == 0, 1, size) * lax.sin(first[1]))
-            ]
+            size, angle = lax.exp(first[0]), first[1]
+            # The exponential of a huge real number must not gain a NaN from `inf * 0`.
+            finite_size = jnp.where((angle == 0) & jnp.isinf(size), 1, size)
+            return [(size * lax.cos(angle), finite_size * lax.sin(angle))]
     operation = operations.of(op)
     is_linear = (
         operation.is_linear or operation.category is Category.IDENTITY or op.name == "select_n"

@@ -1,8 +1,8 @@
 """Estimates how long XLA and the general kernel take for a loop, in nanoseconds.
 
-Each estimate counts a few kinds of work, and multiplies each count by a price. The prices were fitted
-to the loops of `benchmarks/sweep.py` by `python -m benchmarks.prices`, on two cores of AMD's Zen 3
-with JAX 0.12.2. They only have to tell which of the two is faster, and are often off by a third.
+Each estimate counts a few kinds of work, and multiplies each count by a price. The prices were
+fitted to the loops of `benchmarks/sweep.py` by `python -m benchmarks.prices`, on two cores of AMD's
+Zen 3 with JAX 0.12.2. They only have to tell which is faster, and are often off by a third.
 """
 
 import collections
@@ -61,8 +61,8 @@ KERNEL_PRICES = {
     # The fit gives half of this, which is too little for the sweep's two steps of a huge state.
     "number of a large state": 0.8,
 }
-# A loop stays fused for as long as the kernel is not this many times slower than XLA. Its derivative
-# may gain more than it does, so each lowering makes its own choice, by `most_ratio`.
+# A loop stays fused for as long as the kernel is not this many times slower than XLA. A derivative
+# may gain more than its loop, so each lowering makes its own choice, by `most_ratio`.
 HOPELESS_RATIO = 3.0
 
 _VECTOR = 8  # float32 numbers in an AVX2 vector
@@ -93,7 +93,7 @@ def in_kernel(translation: Translation) -> float:
 def most_ratio(loop: Loop) -> float:
     """Returns the largest estimated ratio of the kernel's time to XLA's at which the kernel runs.
 
-    In the sweep, XLA is often faster than estimated where it makes one kernel, and slower elsewhere.
+    In the sweep, XLA often beats its estimate where it makes one kernel, and misses it elsewhere.
     """
     return 0.7 if is_one_kernel(loop) else 1.4
 

@@ -17,8 +17,8 @@ from jaxrnn._ops.loop.body import Part, Runner, delayed, last_step, over_time
 from jaxrnn._ops.loop.graph import Environment, Value
 
 Values: TypeAlias = Collection[Value]
-# Running all steps at once stores each value for every step. A value may be this many times as large
-# as the loop's own states, inputs and outputs together. Both limits here are estimates.
+# Running all steps at once stores each value for every step. A value may be this many times as
+# large as the loop's own states, inputs and outputs together. Both limits here are estimates.
 MOST_GROWTH = 16
 _SMALL = 1 << 24  # elements, over all steps, that any value may have
 

@@ -53,10 +53,12 @@ def _at_one_place(op: Op, indices: list[int]) -> Graph | None:
     def replaced(x: jax.Array, block: jax.Array, axis: int = 0) -> jax.Array:
         if axis == x.ndim:
             return x + block if op.name == "scatter-add" else block
+        if access.sizes[axis] == x.shape[axis]:
+            return replaced(x, block, axis + 1)
         part = functools.partial(lax.slice_in_dim, x, axis=axis)
         middle = replaced(part(starts[axis], limits[axis]), block, axis + 1)
         parts = [part(0, starts[axis]), middle, part(limits[axis], None)]
-        return lax.concatenate([each for each in parts if each.shape[axis] != 0] or [x], axis)
+        return lax.concatenate([each for each in parts if each.shape[axis] != 0], axis)
 
     arrays = op.inputs[0], op.inputs[1 if op.name == "dynamic_update_slice" else 2]
     return graph.traced(lambda x, block: [replaced(x, block.reshape(access.sizes))], arrays)

@@ -52,7 +52,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "square": lambda do, x: do("integer_mul", x, x),
     "not": lambda do, x: do("integer_xor", x, constant(do, -1)),
 }
-FORMULAS = ARITHMETIC | {
+FORMULAS: dict[str, Callable[..., Any]] = {
+    **ARITHMETIC,
     **{name: _instruction(f"integer_{name}") for name in ("and", "xor", "lt", "eq")},
     "or": lambda do, x, y: do("integer_xor", do("integer_xor", x, y), do("integer_and", x, y)),
     "gt": lambda do, x, y: _less(do, y, x),

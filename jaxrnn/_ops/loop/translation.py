@@ -1,52 +1,37 @@
 """Translates the core of a loop into a program for the general kernel."""
 
-import collections
-import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxrnn._ops.loop import graph, integers, operations, program
-from jaxrnn._ops.loop.addresses import Addresses
-from jaxrnn._ops.loop.assembler import Assembler, Reach
-from jaxrnn._ops.loop.axes import Axes, Labels
-from jaxrnn._ops.loop.body import Part, Unfusable
+from jaxrnn._ops.loop import integers, operations, products, program
+from jaxrnn._ops.loop.addresses import Addresses, as_table, untransposed
+from jaxrnn._ops.loop.assembler import Reach
+from jaxrnn._ops.loop.axes import Axes
+from jaxrnn._ops.loop.body import Part
 from jaxrnn._ops.loop.buffers import Buffer
 from jaxrnn._ops.loop.graph import Op, Value
 from jaxrnn._ops.loop.operations import Category
+from jaxrnn._ops.loop.placement import Placement
 
 _MOST_PRODUCTS = 8  # that one sum takes together
-_EXACT_INTEGERS = 1 << 24  # float32 holds every integer up to this
 
 
-class Translation:
-    """The program for the core of a loop, and the buffers of its call.
-
-    Each value that varies becomes an array of addresses, in the shape of its part of one row.
-    """
+class Translation(Placement):
+    """The program for the core of a loop, and the buffers of its call."""
 
     def __init__(self, part: Part, axes: Axes) -> None:
-        loop, code = part.loop, Assembler()
-        self.loop, self.axes, self.code = loop, axes, code
+        super().__init__(part, axes)
+        loop, code = self.loop, self.code
         read = {*loop.varying, *(value for op in loop.varying_ops for value in op.inputs)}
         is_double = any(value.dtype.itemsize == 8 for value in read)
         self.dtype = np.dtype(np.float64 if is_double else np.float32)  # in which it computes
-        self.operands: dict[Buffer, Addresses] = {}  # after the first, which holds `code.numbers`
         self.results: list[Buffer] = []  # in the order of the part's
         self.pieces: dict[Op, int] = {}  # how many instructions each operation took
-        self.readers = {value: op for op in loop.ops for value in op.inputs}  # the last of each
-        self.uses = collections.Counter(v for op in loop.ops for v in op.inputs)
-        self.uses.update([*loop.results, *part.terms])
         # For each sum: its products, and the rest as one addend, as `Assembler.add` takes them.
         self.addends: dict[Value, tuple[list[Any], list[Any]]] = {}
-        self.addresses = {state: self.new_state(state) for state in loop.states}
-        for value in loop.inputs:
-            self.addresses[value] = self.operand(value, axes.of(value), has_time=True)
         for op in loop.varying_ops:
             if op not in axes.reductions:
                 before = code.instruction_count
@@ -68,69 +53,9 @@ class Translation:
         self.program = program.link(code, loop.reverse)
 
     def result(self, value: Value, **fields: Any) -> Buffer:
+        """Returns the buffer in which the kernel gives a value."""
         partial = self.axes.partial.get(value, frozenset())
         return Buffer.of(self.axes, value, self.axes.of(value), partial=partial, **fields)
-
-    def in_row(self, shape: Sequence[Any], labels: Labels) -> tuple[int, ...]:
-        """Returns the shape of an array's addresses."""
-        sizes = self.axes.in_row(shape, labels)
-        if any(map(jax.export.is_symbolic_dim, sizes)):
-            raise Unfusable("its step mixes elements along an axis of symbolic size")
-        return tuple(map(int, sizes))
-
-    def shape_of(self, value: Value) -> tuple[int, ...]:
-        return self.in_row(value.shape, self.axes.of(value))
-
-    def memory_order(self, value: Value) -> list[int]:
-        """Returns the order in which a value's axes are to lie in memory."""
-        order, reader = list(range(len(value.shape))), self.readers.get(value)
-        producer = self.loop.producers.get(value)
-        is_product = producer is not None and producer.name == "dot_general"
-        if is_product and reader and reader.name == "transpose" and self.uses[value] == 1:
-            order = list(reader.params["permutation"])  # as JAX's derivative of a product has it
-        labels = self.axes.of(value)
-        return sorted(order, key=lambda n: labels[n] is not None and labels[n] == self.axes.lanes)
-
-    def new_state(self, like: Value) -> Addresses:
-        shape, order = self.shape_of(like), self.memory_order(like)
-        node = self.code.new("state", math.prod(shape), Reach.STATES)
-        return _restored(node.reshape([shape[n] for n in order]), order)
-
-    def first_address(self, buffer: Buffer) -> Addresses:
-        if buffer not in self.operands:
-            (width,) = self.in_row([buffer.width], (None,))
-            reach = Reach.INPUTS if buffer.has_time else Reach.CONSTANTS
-            self.operands[buffer] = self.code.new("operand", width, reach)
-        return self.operands[buffer]
-
-    def operand(self, value: Value, labels: Labels, has_time: bool = False) -> Addresses:
-        first = self.first_address(Buffer.of(self.axes, value, labels, has_time=has_time))
-        shape = self.in_row(value.shape, labels)
-        return (first + np.arange(math.prod(shape))).reshape(shape)
-
-    def read(self, value: Value, labels: Labels) -> Addresses:
-        """Returns a value's addresses. A constant becomes a number, or else an operand."""
-        if value in self.addresses:
-            return self.addresses[value]
-        shape, axes = self.in_row(value.shape, labels), tuple(range(len(labels)))
-        number = graph.number(value, self.loop.producers)
-        if number is not None and value.dtype not in integers.TYPES:
-            return np.broadcast_to(self.code.number(number), shape)
-        if number is not None and abs(number) <= _EXACT_INTEGERS:
-            return np.broadcast_to(integers.constant(self.code.elementwise, int(number)), shape)
-        # The operand is the array as it was before any broadcast.
-        while (op := self.loop.producers.get(value)) and op.name in ("broadcast_in_dim", "pvary"):
-            value = op.inputs[0]
-            axes = tuple(axes[n] for n in op.params.get("broadcast_dimensions", range(len(axes))))
-        sizes = zip(axes, value.shape, strict=True)
-        labels = tuple(None if size == 1 else labels[n] for n, size in sizes)
-        return operations.broadcast(self.operand(value, labels), axes, shape)
-
-    def input(self, op: Op, place: int) -> Addresses:
-        return self.read(op.inputs[place], self.axes.of_input(op, place))
-
-    def inputs(self, op: Op) -> list[Addresses]:
-        return [self.input(op, place) for place in range(len(op.inputs))]
 
     def apply(self, op: Op) -> list[Addresses]:
         """Emits an operation's instructions, and returns the addresses of its results."""
@@ -143,9 +68,9 @@ class Translation:
         if category is Category.LOOKUP:
             result = self.lookup(op).transpose(order)
         elif self.axes.has_shared_matrix(op):
-            result = self.matrix_product(op).reshape(shape).transpose(order)
+            result = products.with_shared_matrix(self, op).reshape(shape).transpose(order)
         elif category is Category.PRODUCT:
-            result = self.product_in_row(op, order)
+            result = products.in_row(self, op, order)
         elif category is Category.REDUCTION:
             result = self.reduction(op, order)
         else:
@@ -153,9 +78,10 @@ class Translation:
             result = self.elementwise(op, operands)
         if out not in self.axes.partial:  # which is rounded once it is whole
             result = self.rounded(op, result)
-        return [np.broadcast_to(_restored(result, order), shape)]
+        return [np.broadcast_to(untransposed(result, order), shape)]
 
     def elementwise(self, op: Op, operands: list[Addresses]) -> Addresses:
+        """Emits an elementwise operation or a cast, without the rounding of its result."""
         do, source, target = self.code.elementwise, op.inputs[-1].dtype, op.outputs[0].dtype
         if op.name == "convert_element_type" and {source, target} & integers.TYPES:
             return integers.converted(do, operands[0], source, target, self.dtype)
@@ -184,29 +110,33 @@ class Translation:
 
     def add(self, op: Op, operands: list[Addresses]) -> Addresses:
         """Lets a matrix product join a sum of sums anywhere. The other addends keep their order."""
-        products, rest = [], []
+        matrix_products, rest = [], []
         for value, addresses in zip(op.inputs, operands, strict=True):
             source, is_sole = self.source(value)
             own_products, own_rest = self.addends.get(value, ([], []))
             if is_sole and 0 < len(own_products) < _MOST_PRODUCTS:
-                products += own_products
+                matrix_products += own_products
                 rest += own_rest
             elif source and value in self.loop.varying and self.axes.has_shared_matrix(source):
-                products.append((addresses, is_sole))
+                matrix_products.append((addresses, is_sole))
             else:
                 rest.append((addresses, is_sole))
         if len(rest) > 1:
-            early, late = sorted(rest, key=self.is_serial)
-            if self.is_serial(late) and not self.is_serial(early):  # it can run ahead of the steps
-                ahead = [product for product in products if not self.is_serial(product)]
+            early, late = sorted(rest, key=self.depends_on_state)
+            if self.depends_on_state(late) and not self.depends_on_state(
+                early
+            ):  # it can run ahead of the steps
+                ahead = [
+                    product for product in matrix_products if not self.depends_on_state(product)
+                ]
                 early = (self.code.add([early, *ahead]), False) if ahead else early
-                products = list(filter(self.is_serial, products))
+                matrix_products = list(filter(self.depends_on_state, matrix_products))
             rest = [(self.code.add([early, late]), False)]
         if self.axes.lanes is None:  # or a later sum might have its axes in another order
-            self.addends[op.outputs[0]] = products, rest
-        return self.code.add(products + rest)
+            self.addends[op.outputs[0]] = matrix_products, rest
+        return self.code.add(matrix_products + rest)
 
-    def is_serial(self, addend: tuple[Addresses, bool]) -> bool:
+    def depends_on_state(self, addend: tuple[Addresses, bool]) -> bool:
         return self.code.node_at(addend[0]).reach == Reach.STATES
 
     def source(self, value: Value) -> tuple[Op | None, bool]:
@@ -217,12 +147,13 @@ class Translation:
         return op, is_sole and self.uses[value] == 1
 
     def reduction(self, op: Op, order: list[int]) -> Addresses:
+        """Emits a reduction, whose result has its axes in the given order."""
         (value,), reduced, code = op.inputs, op.params["axes"], self.code
         kept, shape = [n for n in range(len(value.shape)) if n not in reduced], self.shape_of(value)
         summed = [n for n in self.memory_order(value) if n in reduced]
 
         def lines(x: Addresses) -> Addresses:
-            return _table(np.broadcast_to(x, shape), *([kept[n]] for n in order), summed)
+            return as_table(np.broadcast_to(x, shape), *([kept[n]] for n in order), summed)
 
         x, negated = lines(self.addresses[value]), functools.partial(code.elementwise, "neg")
         if value.dtype in integers.TYPES:
@@ -245,6 +176,7 @@ class Translation:
         return code.sum_of_products(x)
 
     def lookup(self, op: Op) -> Addresses:
+        """Emits a `gather` from a constant table, in the form that `indexing` gives it."""
         table, labels = op.inputs[0], self.axes.of_input(op, 0)
         *batch, entries, width = self.in_row(table.shape, labels)
         first = self.first_address(Buffer.of(self.axes, table, labels))
@@ -253,67 +185,11 @@ class Translation:
         places = op.params["dimension_numbers"].start_indices_batching_dims
         return self.code.lookup(indices, operations.broadcast(starts, places, indices.shape), width)
 
-    def product_in_row(self, op: Op, order: list[int]) -> Addresses:
-        left, right = (_Side.of(op, n, self.axes) for n in (0, 1))
-        is_last = [
-            left.labels[n] is not None and left.labels[n] == self.axes.lanes for n in left.summed
-        ]
-        factors = []
-        for x, side in zip(self.inputs(op), (left, right), strict=True):
-            summed = [side.summed[n] for n in np.argsort(is_last, kind="stable")]
-            x = _table(x, *([n] for n in side.batch + side.free), summed)
-            # The result's axes are the batch axes, the left factor's own, and the right one's.
-            start, count = (
-                (x.ndim - 1, len(right.free)) if side is left else (len(side.batch), len(left.free))
-            )
-            x = np.expand_dims(x, tuple(range(start, start + count)))
-            factors.append(x.transpose(*order, len(order)))
-        return self.code.sum_of_products(*factors)
-
-    def matrix_product(self, op: Op) -> Addresses:
-        """Returns the product with three axes in the result's order: batch, left and right."""
-        sides = [_Side.of(op, n, self.axes) for n in (0, 1)]
-        place = int(op.inputs[0] in self.loop.varying)
-        weights, side, own = op.inputs[place], sides[place], sides[1 - place]
-        left = _table(self.addresses[op.inputs[1 - place]], own.batch, own.free, own.summed)
-        (matrices, lines, depth), shape = left.shape, self.in_row(weights.shape, side.labels)
-        columns = math.prod(shape) // (matrices * depth)
-        # Either order of its axes serves, so XLA need not transpose it.
-        transposed = max(side.free, default=-1) < min(side.summed, default=-1)
-        order = side.batch + (side.free + side.summed if transposed else side.summed + side.free)
-        features = tuple(n for n in order if side.labels[n] not in self.axes.batch)
-        first = self.first_address(Buffer.of(self.axes, weights, side.labels, features=features))
-        starts = first + np.arange(matrices).repeat(lines) * depth * columns
-        out = self.code.product(left.reshape(-1, depth), starts, columns, transposed)
-        out = out.reshape(matrices, lines, columns)
-        return out if place else out.swapaxes(1, 2)
-
-    def total_of_products(self, op: Op) -> Buffer:
-        """Lets the kernel sum over rows. Any other summed axis stays, after the product's own."""
-        sides = [_Side.of(op, n, self.axes) for n in (0, 1)]
-        pairs = zip(self.inputs(op), sides, strict=True)
-        tables = [_table(x, side.batch + side.summed, side.free) for x, side in pairs]
-        (term,), (left, right) = op.outputs, sides
-        summed = [n for n in left.summed if left.labels[n] not in self.axes.rows]
-        shape = term.shape + tuple(op.inputs[0].shape[n] for n in summed)
-        labels = self.axes.of(term) + tuple(left.labels[n] for n in summed)
-        edges = np.cumsum([0, len(left.batch), len(left.free), len(right.free), len(summed)])
-        batch, *free, extra = (tuple(range(a, b)) for a, b in itertools.pairwise(edges))
-        # JAX's rule gives a weight's gradient transposed.
-        if tables[0].shape[1] >= tables[1].shape[1]:
-            tables, free = tables[::-1], free[::-1]
-        self.code.accumulate(*tables)
-        order = batch + extra + free[0] + free[1]
-        features = tuple(n for n in order if labels[n] not in self.axes.batch)
-        return Buffer.of(
-            self.axes, term, labels, shape, features=features, has_rows=False, summed=extra
-        )
-
     def total(self, term: Value) -> Buffer:
         """Emits the sum of a value over time, and returns the result that holds it."""
         op, axes = self.loop.producers.get(term), self.axes
         if op and op in axes.reductions and op.name == "dot_general":
-            return self.total_of_products(op)
+            return products.total(self, op)
         value, summed = (
             (op.inputs[0], op.params["axes"]) if op and op in axes.reductions else (term, ())
         )
@@ -330,7 +206,7 @@ class Translation:
             (addresses.transpose(order), self.uses[value] == 1),
         )
         zeros = np.broadcast_to(self.code.number(0.0), state.shape)
-        self.code.carry(state, zeros, _restored(self.code.add(addends), order))
+        self.code.carry(state, zeros, untransposed(self.code.add(addends), order))
         return Buffer.of(
             axes,
             term,
@@ -339,31 +215,3 @@ class Translation:
             summed=summed,
             partial=axes.partial.get(term, frozenset()),
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Side:
-    """The axes of one factor of a product."""
-
-    labels: Labels
-    batch: list[int]
-    summed: list[int]
-    free: list[int]
-
-    @classmethod
-    def of(cls, op: Op, place: int, axes: Axes) -> "_Side":
-        labels = axes.of_input(op, place)
-        summed, batch = (list(both[place]) for both in op.params["dimension_numbers"])
-        free = [n for n in range(len(labels)) if n not in summed + batch]
-        return cls(labels, batch, summed, free)
-
-
-def _table(x: Addresses, *axes: Sequence[int]) -> Addresses:
-    """Returns the array with one axis for each list of its axes."""
-    sizes = [math.prod(x.shape[n] for n in some) for some in axes]
-    return x.transpose([n for some in axes for n in some]).reshape(sizes)
-
-
-def _restored(x: Addresses, order: Sequence[int]) -> Addresses:
-    """Undoes `x.transpose(order)`."""
-    return np.asarray(x).transpose(np.argsort(order).tolist())
