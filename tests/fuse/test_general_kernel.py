@@ -104,7 +104,7 @@ def test_python_and_the_kernel_number_the_instructions_alike():
 
 
 PROGRAMS = {
-    "cell": (loops.gradient(loops.model), loops.arguments(steps=30), {"accumulate", "sum"}),
+    "cell": (loops.gradient(loops.model), loops.arguments(steps=30), {"accumulate", "dot"}),
     "sampler": (loops.sampler, loops.sampler_arguments(), {"lookup", "argmax", "integer_div"}),
     "tiles": (
         loops.gradient(loops.selective),

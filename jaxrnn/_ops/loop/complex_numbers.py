@@ -45,7 +45,7 @@ def in_real_numbers(loop: Loop) -> tuple[Loop, Callable[[Function], Function]]:
             ops.append(op.replace(inputs=flat(op.inputs)))
             continue
         with op.equation.ctx.manager:
-            traced = graph.traced(functools.partial(_on_flat_parts, op), flat(op.inputs))
+            traced = graph.traced(functools.partial(_on_flat_parts, op, loop), flat(op.inputs))
         ops += [each.replace(origin=op.origin) for each in traced.ops]
         parts.update(zip(op.outputs, _grouped(op.outputs, traced.outputs), strict=True))
     names = "constants", "states", "inputs", "next_states", "outputs"
@@ -88,11 +88,21 @@ def _grouped(values: Sequence[Value], flat: Sequence[Any]) -> list[Parts]:
     return [tuple(next(items) for _ in range(1 + _is_complex(value))) for value in values]
 
 
-def _on_flat_parts(op: Op, *flat: Any) -> list[Any]:
-    return [part for parts in _on_parts(op, _grouped(op.inputs, flat)) for part in parts]
+def _is_real(value: Value, loop: Loop) -> bool:
+    """Returns whether a complex value can be seen to have no imaginary part."""
+    if (op := loop.producers.get(value)) and op.name in (
+        "broadcast_in_dim",
+        "convert_element_type",
+    ):
+        return not _is_complex(op.inputs[0]) or _is_real(op.inputs[0], loop)
+    return (number := graph.scalar(value)) is not None and bool(number.imag == 0)
 
 
-def _on_parts(op: Op, operands: list[Parts]) -> list[Parts]:
+def _on_flat_parts(op: Op, loop: Loop, *flat: Any) -> list[Any]:
+    return [part for parts in _on_parts(op, loop, _grouped(op.inputs, flat)) for part in parts]
+
+
+def _on_parts(op: Op, loop: Loop, operands: list[Parts]) -> list[Parts]:
     """Returns the parts of an operation's results."""
     first, dtype = operands[0] if operands else (), op.outputs[0].dtype
     match op.name:
@@ -107,6 +117,8 @@ def _on_parts(op: Op, operands: list[Parts]) -> list[Parts]:
             return [(*parts, lax.full_like(parts[0], 0))[:2]]
         case "mul" | "dot_general" if all(v.dtype == dtype for v in op.inputs):
             return [_product(op, *operands)]
+        case "div" if _is_real(op.inputs[1], loop):
+            return [tuple(lax.div(part, operands[1][0]) for part in first)]
         case "exp":
             size, angle = lax.exp(first[0]), first[1]
             # The exponential of a huge real number must not gain a NaN from `inf * 0`.

@@ -109,7 +109,7 @@ class Translation(Placement):
         )
 
     def add(self, op: Op, operands: list[Addresses]) -> Addresses:
-        """Lets a matrix product join a sum of sums anywhere. The other addends keep their order."""
+        """Lets a matrix product join a sum of sums anywhere. Other addends keep their order."""
         matrix_products, rest = [], []
         for value, addresses in zip(op.inputs, operands, strict=True):
             source, is_sole = self.source(value)
@@ -123,14 +123,11 @@ class Translation(Placement):
                 rest.append((addresses, is_sole))
         if len(rest) > 1:
             early, late = sorted(rest, key=self.depends_on_state)
-            if self.depends_on_state(late) and not self.depends_on_state(
-                early
-            ):  # it can run ahead of the steps
-                ahead = [
-                    product for product in matrix_products if not self.depends_on_state(product)
-                ]
+            is_late = self.depends_on_state
+            if is_late(late) and not is_late(early):  # so `early` can be summed ahead of the steps
+                ahead = [product for product in matrix_products if not is_late(product)]
                 early = (self.code.add([early, *ahead]), False) if ahead else early
-                matrix_products = list(filter(self.depends_on_state, matrix_products))
+                matrix_products = list(filter(is_late, matrix_products))
             rest = [(self.code.add([early, late]), False)]
         if self.axes.lanes is None:  # or a later sum might have its axes in another order
             self.addends[op.outputs[0]] = matrix_products, rest
