@@ -80,7 +80,8 @@ def sampling(s):
         case "noise":
             h += 0.1 * jax.random.normal(jax.random.fold_in(key, 1), h.shape, h.dtype)
         case "dropout":
-            h *= jax.random.bernoulli(jax.random.fold_in(key, 1), 0.8, h.shape)
+            # Not a product, which XLA would itself turn into a `where` that drops a NaN.
+            h = jnp.where(jax.random.bernoulli(jax.random.fold_in(key, 1), 0.8, h.shape), h, 0)
     outputs = [h, choice, jnp.sum(drawn * jnp.log(probs), -1)]
     return [h, choice.astype(last.dtype), *[kept] * is_carried], outputs
 

@@ -115,7 +115,7 @@ def _on_parts(op: Op, loop: Loop, operands: list[Parts]) -> list[Parts]:
         case "convert_element_type" if _is_complex(op.outputs[0]):
             parts = [x.astype(jnp.finfo(dtype).dtype) for x in first]
             return [(*parts, lax.full_like(parts[0], 0))[:2]]
-        case "mul" | "dot_general" if all(v.dtype == dtype for v in op.inputs):
+        case "mul" | "dot_general" if all(x[0].dtype == jnp.finfo(dtype).dtype for x in operands):
             return [_product(op, *operands)]
         case "div" if _is_real(op.inputs[1], loop):
             return [tuple(lax.div(part, operands[1][0]) for part in first)]
@@ -135,11 +135,14 @@ def _on_parts(op: Op, loop: Loop, operands: list[Parts]) -> list[Parts]:
 
 
 def _product(op: Op, left: Parts, right: Parts) -> Parts:
+    """Returns the parts of an elementwise or matrix product."""
     types = ("preferred_element_type", "out_dtype")
     op = op.with_params(**{name: None for name in types if name in op.params})
 
     def times(a: Any, b: Any) -> Any:
         return op.apply(a, b)[0]
 
+    if len(left) == 1 or len(right) == 1:  # one factor is real
+        return times(left[0], right[0]), times(left[-1], right[-1])
     (a, b), (c, d) = left, right
     return times(a, c) - times(b, d), times(a, d) + times(b, c)

@@ -100,7 +100,8 @@ class Op:
 
     def __str__(self) -> str:
         """Names the operation as its author would, with the line."""
-        name = str(self.origin.params.get("name", self.name)).lstrip("_")
+        primitive = self.name if self.origin is self.equation else self.origin.primitive.name
+        name = str(self.origin.params.get("name", primitive)).lstrip("_")
         name = _PUBLIC_NAMES.get(name, name)
         what = "the inner recurrence" if name.startswith("jaxrnn") else f"`{name}`"
         return f"{what} at {users_line(self.origin.source_info.traceback)}"

@@ -92,7 +92,7 @@ def _plan_in_layout(sums: totals.Totals, whole: Part, in_lanes: bool, devices: i
     core, original = split.core.loop, sums.rest.loop
     after = loop.downstream(loop.states) - core.varying
     later = graph.multiply_adds(op for op in loop.varying_ops if op.outputs[0] in after)
-    if loop.cells and later > graph.multiply_adds(core.varying_ops):
+    if outside and loop.cells and later > graph.multiply_adds(core.varying_ops):
         raise Unfusable(f"{_obstacle(loop, outside)}, and that leaves most products to XLA")
     handed = graph.elements(core.inputs + core.outputs)
     own = sums.loop.states + sums.loop.inputs + sums.loop.outputs
@@ -149,7 +149,7 @@ def _obstacle(loop: Loop, outside: list[Op]) -> str:
     odd = [v for v in op.inputs + op.outputs if not operations.is_held(v)]
     if not _runs_outside(op, is_serial=False):
         return f"the batch's rows meet in {op}"
-    if odd and operations.of(op).category is not Category.OTHER:
+    if odd and (operations.of(op).category is not Category.OTHER or op.name == "complex"):
         return f"the kernel has no {odd[0].aval.str_short()}, for {op}"
     return f"the kernel cannot run {op}"
 

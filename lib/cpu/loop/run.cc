@@ -31,10 +31,10 @@ double WorkOf(const std::vector<Instruction>& instructions) {
 
 // One group's loop.
 template <typename T>
-class Pass {
+class LoopStages {
  public:
-  Pass(const Program& program, int64_t group, const Kernels<T>& kernels, Interpreter<T> interpreter,
-       Team& team)
+  LoopStages(const Program& program, int64_t group, const Kernels<T>& kernels,
+             Interpreter<T> interpreter, Team& team)
       : program_(program),
         kernels_(kernels),
         interpret_(interpreter),
@@ -308,7 +308,7 @@ void RunGroups(const Program& program, const Kernels<T>& kernels, Interpreter<T>
   Team team(ThreadsWorthWaking(work, threads), schedule);
   RunIndependentLoops(groups, program.steps == 1, team, [&](Range some, Team& workers) {
     for (int64_t group = some.begin; group < some.end; ++group)
-      Pass<T>(program, group, kernels, interpreter, workers).Run();
+      LoopStages<T>(program, group, kernels, interpreter, workers).Run();
   });
 }
 
