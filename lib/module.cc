@@ -1,4 +1,6 @@
-// The extension module: the table of custom-call handlers, and facts about this machine.
+// Defines the extension module `_jaxrnn`. It gives Python the handlers of our custom calls, which
+// Python registers with XLA, and facts about this machine. Each function named `*_unavailable` or
+// `*_unsupported` returns the reason, or an empty string if nothing stands in the way.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -16,10 +18,12 @@ namespace py = pybind11;
 
 namespace jaxrnn {
 
-extern const char kSourceDigest[];  // written by digest.py
+extern const char kSourceDigest[];  // a hash of lib/, from digest.py, that keys the GPU records
 
 namespace {
 
+// Returns handlers by target name, in the form that `jax.ffi.register_ffi_target` takes. XLA runs
+// an `initialize` handler before the program's first operation.
 py::dict AsCapsules(const Registrations& registrations) {
   const auto wrap = [](XLA_FFI_Handler* f) { return py::capsule(reinterpret_cast<void*>(f)); };
   py::dict capsules;

@@ -1,5 +1,6 @@
-// Memory for the length of one call. It is not a result of the custom call, because its size
-// depends on the instruction set and the threads, which an exported program must not.
+// Provides memory that lasts for one custom call. It comes from a small block that each thread
+// keeps and, once that is full, from the heap. XLA cannot provide it as a result of the call: its
+// size depends on the instruction set and the threads, and an exported program must not.
 #pragma once
 
 #include <cstddef>
@@ -33,7 +34,7 @@ class ScratchBytes {
   void Release();
 
   void* data_ = nullptr;
-  size_t heap_bytes_ = 0;
+  size_t heap_bytes_ = 0;  // 0 if the memory lies in the thread's own block
 };
 
 // A matrix whose rows lie an odd number of cache lines apart, so that a column never crowds into a

@@ -19,7 +19,7 @@ from jaxrnn._ops.loop.body import Unfusable
 
 Role: TypeAlias = Literal["operand", "state", "result", "computed"]
 
-_MOST_INSTRUCTIONS = 1 << 14
+_MOST_INSTRUCTIONS = 1 << 14  # far more than any step that could gain, to bound the time to compile
 # A line of fewer elements than this, two AVX2 vectors, spends most of its time on its own loop.
 SHORT_LINE = 16
 
@@ -76,6 +76,7 @@ class Assembler:
         return np.arange(1 if role == "operand" else width) + (len(self.nodes) - 1 << OFFSET_BITS)
 
     def number(self, value: float) -> Addresses:
+        """Returns the address of a literal number."""
         if (key := value.hex()) not in self._known:
             self._known[key] = np.array(len(self.numbers))
             self.numbers.append(value)

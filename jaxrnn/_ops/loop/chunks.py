@@ -1,4 +1,8 @@
-"""Runs inference a chunk of steps at a time, so that its temporary arrays do not grow with T."""
+"""Runs inference a chunk of steps at a time, so that its temporary arrays do not grow with T.
+
+A fused loop computes some values for all steps at once, before or after its kernel, where the scan
+would have kept them for only one step. T is the number of steps.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,14 +15,16 @@ from jax.interpreters.ad import zeros_like_aval
 from jaxrnn._ops.loop import graph
 from jaxrnn._ops.loop.body import Function, Loop
 
-_NEGLIGIBLE = 64
-_FEWEST_STEPS = 64  # since each chunk packs the weights again
+# Both of these are estimates.
+_NEGLIGIBLE = 64  # arrays this many times smaller than the loop's own sequences do not count
+_FEWEST_STEPS = 64  # in a chunk, since the kernel prepares its weights again for each
 
 
 def bounded(loop: Loop, held: int, most: int, build: Callable[[Loop], Function]) -> Function | None:
     """Returns a function that runs the loop in chunks of `most` numbers, or None if it needs none.
 
-    `build` gives the faster form of a loop of any length, which keeps `held` numbers for each step.
+    `build` takes the loop at any length, and returns a function that runs it fused. That function
+    keeps `held` temporary numbers for each step.
     """
     # What is tiny beside the loop's own sequences is not worth the copying that chunks take. But a
     # cell with no outputs may copy its inputs, to give them the layout of its products.

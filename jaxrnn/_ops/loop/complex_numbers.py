@@ -1,4 +1,8 @@
-"""Rewrites a loop on complex numbers as one on their real and imaginary parts."""
+"""Rewrites a loop on complex numbers as one on their real and imaginary parts.
+
+The general kernel has only real numbers. The rewrite comes before any derivative, so JAX's rules
+for `real`, `imag` and `complex`, which stand around the loop, keep its convention for gradients.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,8 +23,9 @@ Parts: TypeAlias = tuple[Any, ...]
 
 
 def in_real_numbers(loop: Loop) -> tuple[Loop, Callable[[Function], Function]]:
-    """Returns the loop on parts, and a function that makes a runner of it a runner of the original.
+    """Returns the real loop, and a wrapper for any function that runs it.
 
+    The wrapped function takes the original loop's operands, and returns the original's results.
     An operation that has no rule here still gets complex numbers, and so runs outside the kernel.
     """
     if not any(map(_is_complex, loop.varying)):
@@ -66,11 +71,8 @@ def _is_complex(value: Any) -> bool:
 
 
 def _literal_parts(value: Value) -> Parts:
-    literal = (
-        value.literal
-        if isinstance(value.literal, jax.Array)
-        else np.asarray(value.literal, value.dtype)
-    )
+    is_array = isinstance(value.literal, jax.Array)
+    literal = value.literal if is_array else np.asarray(value.literal, value.dtype)
     return literal.real, literal.imag
 
 
@@ -90,15 +92,14 @@ def _grouped(values: Sequence[Value], flat: Sequence[Any]) -> list[Parts]:
 
 def _is_real(value: Value, loop: Loop) -> bool:
     """Returns whether a complex value can be seen to have no imaginary part."""
-    if (op := loop.producers.get(value)) and op.name in (
-        "broadcast_in_dim",
-        "convert_element_type",
-    ):
+    op = loop.producers.get(value)
+    if op and op.name in ("broadcast_in_dim", "convert_element_type"):
         return not _is_complex(op.inputs[0]) or _is_real(op.inputs[0], loop)
     return (number := graph.scalar(value)) is not None and bool(number.imag == 0)
 
 
 def _on_flat_parts(op: Op, loop: Loop, *flat: Any) -> list[Any]:
+    """Does what `_on_parts` does, with all the parts in one list, as tracing needs them."""
     return [part for parts in _on_parts(op, loop, _grouped(op.inputs, flat)) for part in parts]
 
 
@@ -129,6 +130,7 @@ def _on_parts(op: Op, loop: Loop, operands: list[Parts]) -> list[Parts]:
         operation.is_linear or operation.category is Category.IDENTITY or op.name == "select_n"
     )
     if is_linear and op.name != "convert_element_type":
+        # A real operand, such as a predicate, has one part, which so serves both times.
         real, imaginary = (op.apply(*(x[n] for x in operands)) for n in (0, -1))
         return list(zip(real, imaginary, strict=True))
     return list(map(_split, op.apply(*map(_joined, operands))))

@@ -92,6 +92,7 @@ class Access:
         return [self.outer.index(n) for n in self.batch.values()]
 
     def as_table(self, array: jax.Array) -> jax.Array:
+        """Returns the array as `[*batch, entries, *whole]`."""
         batch, whole = ([self.shape[n] for n in axes] for axes in (self.batch, self.whole))
         entries = math.prod(self.shape[n] for n in self.picked)
         return lax.transpose(array, self.table_order).reshape(*batch, entries, *whole)
@@ -139,15 +140,18 @@ def rewritten(op: Op, is_constant: bool) -> Graph | None:
 
 
 def _has_one_index(access: Access) -> bool:
+    """Returns whether each member of the batch is written in only one place."""
     own = {*access.window.values(), *access.batch.values()}
     return all(size == 1 for n, size in enumerate(access.block_shape) if n not in own)
 
 
 def _starts(op: Op, indices: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Returns one array of indices for each indexed axis."""
     return jnp.unstack(indices[0], axis=-1) if "dimension_numbers" in op.params else indices
 
 
 def _read(op: Op, access: Access, is_constant: bool, array: Any, *indices: Any) -> jax.Array:
+    """Returns the block that a read gives."""
     entry, is_inside = access.entries(_starts(op, indices))
     table, rank, count = access.as_table(array), entry.ndim, len(access.batch)
     whole = table.shape[count + 1 :]
@@ -169,6 +173,7 @@ def _read(op: Op, access: Access, is_constant: bool, array: Any, *indices: Any) 
 
 
 def _written(op: Op, access: Access, array: Any, *rest: Any) -> jax.Array:
+    """Returns the array after a write."""
     block, *indices = rest if op.name == "dynamic_update_slice" else rest[::-1]
     entry, is_inside = access.entries(_starts(op, indices))
     if op.params.get("mode", _Mode.CLIP) != _Mode.CLIP:

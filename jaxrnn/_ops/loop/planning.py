@@ -12,12 +12,14 @@ from jaxrnn._ops.loop.translation import Translation
 
 # In all values of one row together. No cache holds more, and translation gives each an address.
 _MOST_NUMBERS = 1 << 21
-_MANY_PIECES = 8
+_MANY_PIECES = 8  # instructions for one operation, from which a reason blames that operation
 # If a state's last axis is no longer than this, its rows may do better in the vector lanes.
 _SHORT_AXIS = 24
 
 
 class Plan(NamedTuple):
+    """A loop's sums over time, the split of its other work, and the program for the core."""
+
     totals: totals.Totals
     split: fission.Split
     translation: Translation
@@ -78,6 +80,7 @@ def _with_simple_indexing(loop: Loop) -> Loop:
 
 
 def _plan_in_layout(sums: totals.Totals, whole: Part, in_lanes: bool, devices: int) -> Plan:
+    """Moves operations out of the core until the kernel can run the rest, and translates that."""
     loop, serial = whole.loop, _between_main_states(whole.loop)
     outside = [op for op in loop.varying_ops if _runs_outside(op, op.outputs[0] in serial)]
     while True:
@@ -173,6 +176,7 @@ def _check_size(core: Loop, axes: Axes) -> None:
 
 
 def _for_product(op: Op, core: Loop) -> str:
+    """Returns the reason for a product that is too large to do within each row."""
     if core.varying.issuperset(op.inputs):
         return f"XLA is faster at {op}, both of whose factors change at each step"
     return f"XLA is faster at {op}, whose matrix differs from row to row"
