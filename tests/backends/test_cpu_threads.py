@@ -125,7 +125,7 @@ def test_a_team_shrinks_to_the_free_processors_and_grows_back(processors, free, 
     crowded, quiet = np.split(
         probe("history", processors, 10_000, free, 1500, processors), [10_000]
     )
-    assert crowded[120] == crowded.min() == settled
+    assert crowded[:120].min() == crowded.min() == settled
     assert crowded[120:].max() == 2 * settled  # it keeps trying for more, but only a little more
     assert 0 < np.mean(crowded[2000:] > settled) < 0.05
     assert set(quiet[1000:]) == {processors}

@@ -218,7 +218,7 @@ def test_recurrent_dropout_and_variants_run_on_the_general_kernel(options):
         return rnn(c.x, lengths=[3, 0, 9], recurrent_dropout=0.5, key=KEY)[0].sum()
 
     calls = custom_calls(program := lowered("cpu", jax.grad(loss), rnn))
-    assert calls.count("jaxrnn_loop_v1") == 2
+    assert calls.count("jaxrnn_loop_v2") == 2
     assert not re.search(rf"while.*<{MANY_STEPS}x", program)  # drawing the mask is a loop too
 
 

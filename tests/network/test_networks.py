@@ -115,7 +115,7 @@ def test_explain_names_what_runs(time_major):
         (1, 1, 7, set()),
         (1, 2, 7, {"forward", "adjoint"}),
         (1, 1, 200, set()),
-        (1, 1, 300, {"forward"}),
+        (1, 1, 500, {"forward"}),
         (3, 1, 7, set()),
         (2000, 1, 7, {"forward"}),
     ],

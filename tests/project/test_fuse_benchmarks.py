@@ -87,7 +87,9 @@ def test_the_sweep_reaches_the_ends_of_each_range(kind):
     assert tuple(zip(sizes.min(0), sizes.max(0), strict=True)) == sweep.RANGES
     model = sweep_loops.KINDS[kind].build(SMALL)
     outputs = jax.eval_shape(model.apply, model.params, model.x, *model.data)
-    assert sorted(jax.tree.leaves(outputs)[0].shape) == [3, 16, 24]
+    assert sorted(jax.tree.leaves(outputs)[0].shape) == (
+        [3, 24] if kind == "read-out" else [3, 16, 24]
+    )
 
 
 def test_the_sweep_times_only_what_fuse_changes(monkeypatch, capsys):
