@@ -128,7 +128,7 @@ def processes(arguments: argparse.Namespace) -> Cases:
                 future.result()
 
         for w in WORKLOADS["cpu"]:
-            names = "jaxrnn", "scan", "scan unroll=8"
+            names = "jaxrnn", "scan"
             yield w.name, {name: Entry(functools.partial(train_in_all, name, w)) for name in names}
 
 

@@ -35,7 +35,8 @@ void ThreadBudget::Report(const Usage& usage, int64_t processors) {
 void ThreadBudget::Judge(double share, int64_t threads, Clock::time_point now) {
   bad_verdicts_ = share < kLeastShare ? std::min(bad_verdicts_ + 1, kVerdictsForMildLoss) : 0;
   if (share < kLeastShare) {
-    if (share >= kMildShare && bad_verdicts_ < kVerdictsForMildLoss) return;
+    const bool is_first = limit_ == kUnlimited;
+    if (is_first && share >= kMildShare && bad_verdicts_ < kVerdictsForMildLoss) return;
     // A processor counts if the threads got three fifths of it. For two threads, that is the same
     // boundary as kLeastShare.
     SetLimit(std::max<int64_t>(1, threads * share + 0.4), now);

@@ -215,7 +215,8 @@ def test_recurrent_dropout_and_variants_run_on_the_general_kernel(options):
     rnn = dataclasses.replace(c.rnn, activation="elu", gate_clip=2.0) if options else c.rnn
 
     def loss(rnn):
-        return rnn(c.x, lengths=[3, 0, 9], recurrent_dropout=0.5, key=KEY)[0].sum()
+        options = {"recurrent_dropout": 0.5, "key": KEY, "implementation": "cpu"}
+        return rnn(c.x, lengths=[3, 0, 9], **options)[0].sum()
 
     calls = custom_calls(program := lowered("cpu", jax.grad(loss), rnn))
     assert calls.count("jaxrnn_loop_v2") == 2
