@@ -65,7 +65,7 @@ notebooks: $(VENV)/extra-notebooks $(VENV)/data
 	mkdir -p out/notebooks && cp notebooks/*.ipynb out/notebooks
 	PYTHONPATH=$(CURDIR) $(BIN)/jupyter-execute --inplace out/notebooks/*.ipynb
 
-# BENCHMARK picks another one: fuse, steps, cells, studies or trial.
+# BENCHMARK picks another one: fuse, sweep, prices, steps, cells, studies or trial.
 benchmark: $(VENV)/extra-benchmark
 	$(BIN)/python -m benchmarks$(addprefix .,$(BENCHMARK)) $(ARGS)
 
