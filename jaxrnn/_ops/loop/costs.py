@@ -152,20 +152,13 @@ def work_in_xla(loop: Loop, ops: Sequence[Op]) -> Work:
             step["multiply-add"] += graph.multiply_adds([op])
             step["number of a product"] += graph.elements(op.inputs + op.outputs)
         elif op.name == "dot_general" or operations.of(op).category is Category.REDUCTION:
-            kind = (
-                "scalar sum"
-                if line < _VECTOR
-                else "summed number"
-                if size < _CACHED
-                else "summed from memory"
-            )
-            step[kind] += max(size, graph.multiply_adds([op]))
+            kind = "summed number" if size < _CACHED else "summed from memory"
+            step["scalar sum" if line < _VECTOR else kind] += max(size, graph.multiply_adds([op]))
         elif operations.of(op).category is Category.ELEMENTWISE:
             step["costly number" if op.name in _COSTLY else "number"] += size
         else:  # indexing
-            step["summed number"] += graph.elements(
-                op.outputs if op.name == "gather" else op.inputs[1:]
-            )
+            moved = op.outputs if op.name == "gather" else op.inputs[1:]
+            step["summed number"] += graph.elements(moved)
     steps = graph.nominal(loop.length)
     step["number read"] += graph.elements(loop.inputs)
     for value in loop.outputs:
@@ -190,14 +183,11 @@ def work_in_kernel(translation: Translation) -> Work:
         times = groups * (1 if stage in (Stage.OPENING, Stage.CLOSING) else steps)
         if instruction.code in PRODUCTS:
             weights = width * instruction.depth * math.ceil(instruction.count / _VECTOR) * _VECTOR
-            work["multiply-add"] += (
-                times * weights * (max(rows, _FEWEST_ROWS) if stage == Stage.STEP else rows)
-            )
+            is_serial, is_plain = stage == Stage.STEP, instruction.code == "product"
+            work["multiply-add"] += times * weights * max(rows, _FEWEST_ROWS if is_serial else 1)
             work["row of a product"] += times * rows
-            work["serial product"] += times * (stage == Stage.STEP)
-            work["weight" if instruction.code == "product" else "weight of a derivative"] += (
-                groups * weights
-            )
+            work["serial product"] += times * is_serial
+            work["weight" if is_plain else "weight of a derivative"] += groups * weights
         else:
             work["instruction"] += times * math.ceil(rows / _VECTOR)
             for name, count in _work_in_row(instruction, width).items():
@@ -207,12 +197,10 @@ def work_in_kernel(translation: Translation) -> Work:
         work.update({name: count / 2 for name, count in work.items() if "weight" not in name})
 
     for buffer in (*translation.operands, *translation.results):
-        has_rows = buffer.has_rows and (
-            buffer in translation.results or set(buffer.labels) & set(axes.rows)
-        )
+        is_read = buffer in translation.operands
+        has_rows = not set(buffer.labels).isdisjoint(axes.rows) if is_read else buffer.has_rows
         size = width * groups * (rows if has_rows else 1) * graph.nominal(buffer.width)
         if buffer.has_time:
-            is_read = buffer in translation.operands
             work["number read" if is_read else _writing(steps * size)] += steps * size
             if buffer.value.dtype != buffer.dtype(translation.dtype):  # XLA converts it
                 work[_writing(steps * size)] += steps * size
@@ -233,7 +221,6 @@ def _work_in_row(instruction: Instruction, width: float) -> dict[str, float]:
         return {"vector": 3 * vectors} if is_by_squares else {"gathered number": lines * count}
     if code == "argmax":
         return {"summed line": lines, "gathered number": lines * count}
-    line = (
-        "summed line" if code in LINE_REDUCTIONS else "ragged line" if count % _VECTOR else "line"
-    )
+    line = "ragged line" if count % _VECTOR else "line"  # a ragged one ends in part of a vector
+    line = "summed line" if code in LINE_REDUCTIONS else line
     return {"costly vector" if code in _COSTLY else "vector": vectors, line: lines}

@@ -51,17 +51,14 @@ def _would_be_stored(state: Value, loop: Loop) -> bool:
     It does not if the step only adds to the state, scales it by fixed numbers or indexes it.
     """
     size = graph.elements([state])
-    if (
-        not jnp.issubdtype(state.dtype, jnp.inexact)
-        or size * state.dtype.itemsize < _FEWEST_STATE_BYTES
-    ):
+    is_small = size * state.dtype.itemsize < _FEWEST_STATE_BYTES
+    if is_small or not jnp.issubdtype(state.dtype, jnp.inexact):
         return False
     reached = graph.descendants(loop.varying_ops, [state])
 
     def is_linear(op: Op) -> bool:
-        scales = op.name in ("mul", "div") and any(
-            graph.number(v, loop.producers) is not None for v in op.inputs[op.name == "div" :]
-        )
+        factors = {"mul": op.inputs, "div": op.inputs[1:]}.get(op.name, ())
+        scales = any(graph.number(value, loop.producers) is not None for value in factors)
         return scales or operations.of(op).is_linear or op.name in indexing.READS + indexing.WRITES
 
     return any(
