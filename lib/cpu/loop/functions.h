@@ -80,7 +80,7 @@ __attribute__((noinline)) Vector<T> Quotient(Vector<T> a, Vector<T> b) {
   using Integers = Vector<typename Format<T>::Integer>;
   const Integers top = (Integers)a, bottom = (Integers)b;
   const Integers negated = (Integers)(-(typename Format<T>::Bits)a);
-  const Integers safe = (bottom == 0) | (bottom == -1) ? Integers{} + 1 : bottom;
+  const Integers safe = ((bottom == 0) | (bottom == -1)) ? Integers{} + 1 : bottom;
   return (Vector<T>)(bottom == 0 ? Integers{} - 1 : bottom == -1 ? negated : top / safe);
 }
 

@@ -278,7 +278,7 @@ JAXRNN_FLATTEN __attribute__((noinline)) void Argmax(const Instruction& instruct
     const auto negated_matches = [=](auto at) {
       const Vector<T> negated = T(-at.offset) - LaneNumbers<T>();
       return at[x].Map(
-          [=](Vector<T> v) { return (v == top) | (v != v) ? negated : Splat(lowest); });
+          [=](Vector<T> v) { return ((v == top) | (v != v)) ? negated : Splat(lowest); });
     };
     const typename Format<T>::Integer first = -Fold(count, lowest, negated_matches, Larger<T>);
     __builtin_memcpy(out.At(row, line), &first, sizeof(T));
