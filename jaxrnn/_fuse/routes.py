@@ -76,7 +76,12 @@ def route(loop: Loop, mapping: Mapping = UNMAPPED) -> Route:
 
 
 def _recomputing(found: Route, loop: Loop, build: Callable[[Loop], Function]) -> Route:
-    run = chunks.differentiated_as(found.run, recomputation.in_segments(loop, build))
+    """Returns the route, changed so that its derivative saves the state only between segments."""
+    run = recomputation.in_segments(loop, build)
+    # Inference is faster in one piece. But with `jax_remat3`, a `checkpoint` has no effect inside a
+    # derivative rule, so there it takes the segments too.
+    if not jax.config.values.get("jax_remat3"):
+        run = chunks.differentiated_as(found.run, run)
     reason = f"{found.reason}. Its state is large, so a derivative saves it only every few steps"
     return found._replace(run=run, reason=reason)
 

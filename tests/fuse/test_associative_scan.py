@@ -13,7 +13,7 @@ from loops import gradient, noise
 
 import jaxrnn
 
-pytestmark = pytest.mark.usefixtures("lenient_promotion")
+pytestmark = pytest.mark.usefixtures("lenient_promotion", "on_the_kernel")
 GATED = 1 / (1 + np.exp(noise(5, 37, 96))), noise(5, 37, 96, seed=1)
 
 
