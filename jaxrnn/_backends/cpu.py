@@ -96,7 +96,7 @@ def _faster_form(loop: Loop, choice: Choice, devices: int) -> Callable[..., list
     """Returns a function that runs a loop, or raises `Unfusable` if XLA's own loop is best."""
     if not (sums := totals.find(loop)).rest.loop.states:
         return functools.partial(sums.run, fission.in_jax)
-    most_ratio = costs.HOPELESS_RATIO if choice.named else costs.most_ratio(loop)
+    most_ratio = costs.NAMED_RATIO if choice.named else costs.most_ratio(loop)
     sums, split, translation, _ = plan(loop, most_ratio, devices)
     kernel = functools.partial(general_kernel.run, translation, devices)
     return functools.partial(sums.run, functools.partial(split.around, kernel))

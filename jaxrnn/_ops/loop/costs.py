@@ -64,6 +64,8 @@ KERNEL_PRICES = {
 # A loop stays fused for as long as the kernel is not this many times slower than XLA. A derivative
 # may gain more than its loop, so each lowering makes its own choice, by `most_ratio`.
 HOPELESS_RATIO = 3.0
+# A user who names the CPU back end gets the kernel, unless it is this many times slower.
+NAMED_RATIO = 10.0
 
 _VECTOR = 8  # float32 numbers in an AVX2 vector
 _FEWEST_ROWS = 4  # a product of fewer rows takes as long, since it waits for its weights
