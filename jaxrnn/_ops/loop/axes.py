@@ -40,6 +40,16 @@ def main_groups(loop: Loop) -> list[tuple[Value, ...]]:
     return loop.cells or [group for group in loop.cycles if graph.elements(group) == largest]
 
 
+def main_states(loop: Loop) -> list[Value]:
+    """Returns the states of all the main groups."""
+    return [state for group in main_groups(loop) for state in group]
+
+
+def largest_main_state(loop: Loop) -> Value:
+    """Returns the state whose shape decides the layout."""
+    return max(main_states(loop), key=lambda state: graph.elements([state]))
+
+
 class Axes:
     """The layout of a part, all of whose operations the kernel has.
 
@@ -57,8 +67,7 @@ class Axes:
         self._parents: dict[Hashable, Hashable] = {}
         self._links = {op: links_of(op, loop.varying) for op in loop.varying_ops}
         self._join_linked_axes()
-        self._main_states = [state for group in main_groups(loop) for state in group]
-        self.largest_state = max(self._main_states, key=lambda state: graph.elements([state]))
+        self.largest_state = largest_main_state(loop)
 
         read = {*loop.results, *(v for op in loop.ops for v in op.inputs)}
         ends = (loop.producers.get(term) for term in part.terms if term not in read)
@@ -284,4 +293,4 @@ class Axes:
 
     @functools.cached_property
     def _feeds_main_states(self) -> set[Value]:
-        return self._loop.upstream(self._main_states)
+        return self._loop.upstream(main_states(self._loop))

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from jaxrnn._ops.loop import addresses, costs, fission, graph, indexing, operations, totals
-from jaxrnn._ops.loop.axes import Axes, main_groups
+from jaxrnn._ops.loop.axes import Axes, largest_main_state, main_groups, main_states
 from jaxrnn._ops.loop.body import Loop, Part, Unfusable
 from jaxrnn._ops.loop.graph import Graph, Op, Value
 from jaxrnn._ops.loop.operations import Category
@@ -51,8 +51,7 @@ def plan(loop: Loop, most_ratio: float, devices: int = 1) -> Plan:
 
 def _layouts(loop: Loop) -> list[bool]:
     """Returns the values of `in_lanes` that are worth a try."""
-    states = (state for group in main_groups(loop) for state in group)
-    shape = list(map(graph.nominal, max(states, key=lambda state: graph.elements([state])).shape))
+    shape = list(map(graph.nominal, largest_main_state(loop).shape))
     axis = addresses.innermost_axis(shape)
     has_products = any(op.name == "dot_general" for op in loop.varying_ops)
     is_vector = sum(size > 1 for size in shape) == 1  # whose products may still be one for each row
@@ -62,7 +61,7 @@ def _layouts(loop: Loop) -> list[bool]:
 
 def _between_main_states(loop: Loop) -> set[Value]:
     """Returns the values that can be computed neither before all steps nor after them."""
-    states = [state for group in main_groups(loop) for state in group]
+    states = main_states(loop)
     return loop.downstream(states) & loop.upstream(states)
 
 
